@@ -1,0 +1,142 @@
+"""Two projections and SwiGLU in one kernel, with its backward."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from swiglu_kit import arguments, backends, outputs
+from swiglu_kit.primitive import primitive
+
+
+class Operands(NamedTuple):
+    """x [M, K], weights [K, N] and biases [N], as backends receive them."""
+
+    x: Tensor
+    w_gate: Tensor
+    w_up: Tensor
+    b_gate: Tensor | None
+    b_up: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """Where a backend writes each operand's gradient, or None if nobody wants it."""
+
+    x: Tensor | None
+    w_gate: Tensor | None
+    w_up: Tensor | None
+    b_gate: Tensor | None
+    b_up: Tensor | None
+
+
+Saved = tuple[Tensor, Tensor]  # gate and up, [M, N] in the operands' dtype
+
+
+def fused_swiglu(
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    b_gate: Tensor | None = None,
+    b_up: Tensor | None = None,
+    *,
+    recompute: bool = False,
+    variant: str = "A",
+    limit: float | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """silu(x @ w_gate + b_gate) * (x @ w_up + b_up), in FP32 from the accumulators to one final cast.
+
+    x is [..., K], the weights [K, N] and the biases [N] or [1, N]. When a gradient is wanted, gate and up are saved
+    for it, unless `recompute` is set. `variant` and `limit` are as in `swiglu`.
+    """
+    limit = arguments.check_options(backend, limit, variant)
+    operands = checked_operands(*arguments.autocast(x, w_gate, w_up, b_gate, b_up))
+    save = not recompute and torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+    y = _forward(*operands, save, variant, limit, backend)[0]
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def checked_operands(x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Tensor | None, b_up: Tensor | None) -> Operands:
+    arguments.check_floats(x=x, w_gate=w_gate, w_up=w_up, **arguments.given(b_gate=b_gate, b_up=b_up))
+    rows = arguments.as_rows("x", x)
+    arguments.check_weight("w_gate", w_gate, "x", rows.shape[1])
+    arguments.check_same_shape("w_gate", w_gate, "w_up", w_up)
+    if w_gate.shape[0] == 0:
+        raise ValueError(f"x is {list(x.shape)}; it must have at least one column")
+    n = w_gate.shape[1]
+    return Operands(rows, w_gate, w_up, arguments.flat_bias("b_gate", b_gate, n), arguments.flat_bias("b_up", b_up, n))
+
+
+def limit_of_saved(limit: float | None, dtype: torch.dtype) -> float | None:
+    """The limit as it applies to saved gate and up: rounded as they were, so that none of them rounds past it."""
+    return None if limit is None else torch.tensor(limit, dtype=dtype, device="cpu").item()
+
+
+def _allocate(x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Any, b_up: Any, save: bool, *_: Any) -> Any:
+    shape = x.shape[0], w_gate.shape[1]
+    return outputs.empty(x, shape), outputs.empty(x, shape if save else (0,)), outputs.empty(x, shape if save else (0,))
+
+
+def _compute(
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    b_gate: Tensor | None,
+    b_up: Tensor | None,
+    save: bool,
+    variant: str,
+    limit: float | None,
+    backend: str | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    kernels, operands = backends.load(__name__, backend, x.device), Operands(x, w_gate, w_up, b_gate, b_up)
+    y, gate, up = _allocate(*operands, save)
+    if y.numel():
+        kernels.forward(operands, y, (gate, up) if save else None, variant, limit)
+    return y, gate, up
+
+
+def _allocate_gradients(dy: Tensor, wanted: list[bool], *operands: Any) -> list[Tensor]:
+    return [outputs.gradient_for(operand, want, dy) for operand, want in zip(operands, wanted, strict=False)]
+
+
+def _compute_gradients(
+    dy: Tensor,
+    wanted: list[bool],
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    b_gate: Tensor | None,
+    b_up: Tensor | None,
+    gate: Tensor | None,
+    up: Tensor | None,
+    limit: float | None,
+    backend: str | None,
+) -> list[Tensor]:
+    operands = Operands(x, w_gate, w_up, b_gate, b_up)
+    gradients = _allocate_gradients(dy, wanted, *operands)
+    if not dy.numel():
+        return [gradient.zero_() for gradient in gradients]
+    targets = Gradients(*outputs.only(gradients, wanted))
+    backends.load(__name__, backend, x.device).backward(
+        dy, operands, None if gate is None else (gate, up), targets, limit
+    )
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    *operands, save, _, ctx.limit, ctx.backend = inputs
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*operands, *(output[1:] if save else (None, None)))
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    if dy is None:
+        return (None,) * 9
+    wanted = list(ctx.needs_input_grad[:5])
+    gradients = _backward(dy, wanted, *ctx.saved_tensors, ctx.limit, ctx.backend)
+    return *outputs.only(gradients, wanted), None, None, None, None
+
+
+_forward = primitive("fused_swiglu", _compute, _allocate, _save, _differentiate)
+_backward = primitive("fused_swiglu_backward", _compute_gradients, _allocate_gradients)

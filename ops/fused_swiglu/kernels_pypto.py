@@ -1,0 +1,173 @@
+"""Fused SwiGLU in PyPTO: the forward in both variants, and the three kernels of the backward.
+
+x is [M, K] with M known at run time, weights are [K, N], biases [1, N], and the rest [M, N]. All have one dtype.
+"""
+
+import pypto
+from pypto import DYNAMIC, Tensor
+
+from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, tile_ladder, whole_tile
+from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu, swiglu_backward
+from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
+
+_PARTIALS = 64  # partial sums added at a time
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x @ weight + bias in FP32. The cube adds the bias, which must be FP32 [1, N]."""
+    return pypto.matmul(x, weight, pypto.DT_FP32, extend_params=None if bias is None else {"bias_tensor": bias})
+
+
+def forward(
+    x: Tensor([DYNAMIC, ...]),
+    w_gate: Tensor([]),
+    w_up: Tensor([]),
+    b_gate: Tensor([]),
+    b_up: Tensor([]),
+    y: Tensor([DYNAMIC, ...]),
+    saved_gate: Tensor([DYNAMIC, ...]),
+    saved_up: Tensor([DYNAMIC, ...]),
+    tiles: CubeTiles,
+    biased: bool,
+    save: bool,
+    limit: float | None,
+):
+    """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up), variant A. With `save` it also writes gate and up."""
+    pypto.set_cube_tile_shapes(*tiles.cube())
+    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    # Cast once here, not once for each tile.
+    gate_bias = fp32(b_gate) if biased else None
+    up_bias = fp32(b_up) if biased else None
+    for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row"):
+        x_tile = row_tile(x, row, tiles.tile_m)
+        gate = project(x_tile, w_gate, gate_bias)
+        up = project(x_tile, w_up, up_bias)
+        y[row:, 0:] = cast(swiglu(gate, up, "A", limit), y.dtype)
+        if save:
+            gate, up = for_backward(gate, up, limit)
+            saved_gate[row:, 0:] = cast(gate, saved_gate.dtype)
+            saved_up[row:, 0:] = cast(up, saved_up.dtype)
+
+
+def forward_b(
+    x: Tensor([DYNAMIC, ...]),
+    w_gate: Tensor([]),
+    w_up: Tensor([]),
+    b_gate: Tensor([]),
+    b_up: Tensor([]),
+    y: Tensor([DYNAMIC, ...]),
+    saved_gate: Tensor([DYNAMIC, ...]),
+    saved_up: Tensor([DYNAMIC, ...]),
+    tiles: CubeTiles,
+    biased: bool,
+    save: bool,
+    limit: float | None,
+):
+    """The same with variant B. `pypto.sigmoid` takes no tail, so ever smaller whole tiles cover the rows."""
+    pypto.set_cube_tile_shapes(*tiles.cube())
+    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    gate_bias = fp32(b_gate) if biased else None
+    up_bias = fp32(b_up) if biased else None
+    for row, rows in pypto.loop_unroll(x.shape[0], unroll_list=tile_ladder(tiles.tile_m), name="rows", idx_name="row"):
+        x_tile = whole_tile(x, row, rows)
+        gate = project(x_tile, w_gate, gate_bias)
+        up = project(x_tile, w_up, up_bias)
+        y[row:, 0:] = cast(swiglu(gate, up, "B", limit), y.dtype)
+        if save:
+            gate, up = for_backward(gate, up, limit)
+            saved_gate[row:, 0:] = cast(gate, saved_gate.dtype)
+            saved_up[row:, 0:] = cast(up, saved_up.dtype)
+
+
+def backward_activation(
+    dy: Tensor([DYNAMIC, ...]),
+    gate: Tensor([DYNAMIC, ...]),
+    up: Tensor([DYNAMIC, ...]),
+    d_gate: Tensor([DYNAMIC, ...]),
+    d_up: Tensor([DYNAMIC, ...]),
+    db_gate: Tensor([]),
+    db_up: Tensor([]),
+    tiles: VectorTiles,
+    biased: bool,
+    limit: float | None,
+):
+    """d_gate = dy * up * silu'(gate) and d_up = dy * silu(gate); with `biased`, each one's FP32 sum over rows."""
+    n = dy.shape[1]
+    count = (dy.shape[0] + tiles.tile_m - 1) // tiles.tile_m
+    # One row of sums for each tile. A running sum would make each tile wait for the one before.
+    gate_sums = Tensor([count, n], pypto.DT_FP32)
+    up_sums = Tensor([count, n], pypto.DT_FP32)
+    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    for i in pypto.loop(count, name="rows", idx_name="i"):
+        row = i * tiles.tile_m
+        d_gate_tile, d_up_tile = swiglu_backward(
+            fp32(row_tile(dy, row, tiles.tile_m)),
+            fp32(row_tile(gate, row, tiles.tile_m)),
+            fp32(row_tile(up, row, tiles.tile_m)),
+            limit,
+        )
+        d_gate[row:, 0:] = cast(d_gate_tile, d_gate.dtype)
+        d_up[row:, 0:] = cast(d_up_tile, d_up.dtype)
+        if biased:
+            gate_sums[i:, 0:] = pypto.sum(d_gate_tile, 0, True)
+            up_sums[i:, 0:] = pypto.sum(d_up_tile, 0, True)
+    if biased:
+        pypto.set_vec_tile_shapes(_PARTIALS, 128)
+        gate_total = Tensor([1, n], pypto.DT_FP32)
+        up_total = Tensor([1, n], pypto.DT_FP32)
+        for j in pypto.loop((count + _PARTIALS - 1) // _PARTIALS, name="sums", idx_name="j"):
+            gate_part = pypto.sum(row_tile(gate_sums, j * _PARTIALS, _PARTIALS), 0, True)
+            up_part = pypto.sum(row_tile(up_sums, j * _PARTIALS, _PARTIALS), 0, True)
+            if pypto.is_loop_begin(j):
+                gate_total[:] = gate_part
+                up_total[:] = up_part
+            else:
+                gate_total[:] = gate_total + gate_part
+                up_total[:] = up_total + up_part
+            if pypto.is_loop_end(j):
+                db_gate[0:, 0:] = cast(gate_total, db_gate.dtype)
+                db_up[0:, 0:] = cast(up_total, db_up.dtype)
+
+
+def backward_weights(
+    x: Tensor([DYNAMIC, ...]),
+    d_gate: Tensor([DYNAMIC, ...]),
+    d_up: Tensor([DYNAMIC, ...]),
+    dw_gate: Tensor([]),
+    dw_up: Tensor([]),
+    tiles: CubeTiles,
+    both: bool,
+):
+    """dw_gate = x.T @ d_gate and, with `both`, dw_up = x.T @ d_up: summed over row tiles in FP32 and cast once."""
+    pypto.set_cube_tile_shapes(*tiles.cube())
+    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    for d_out, dw in [(d_gate, dw_gate), (d_up, dw_up)][: 2 if both else 1]:
+        total = Tensor(dw.shape, pypto.DT_FP32)
+        for i in pypto.loop((x.shape[0] + tiles.tile_m - 1) // tiles.tile_m):
+            row = i * tiles.tile_m
+            part = pypto.matmul(
+                row_tile(x, row, tiles.tile_m), row_tile(d_out, row, tiles.tile_m), pypto.DT_FP32, a_trans=True
+            )
+            if pypto.is_loop_begin(i):
+                total[:] = part
+            else:
+                total[:] = total + part
+            if pypto.is_loop_end(i):
+                dw[0:, 0:] = cast(total, dw.dtype)
+
+
+def backward_input(
+    d_gate: Tensor([DYNAMIC, ...]),
+    d_up: Tensor([DYNAMIC, ...]),
+    w_gate: Tensor([]),
+    w_up: Tensor([]),
+    dx: Tensor([DYNAMIC, ...]),
+    tiles: CubeTiles,
+):
+    """dx = d_gate @ w_gate.T + d_up @ w_up.T, added in FP32."""
+    pypto.set_cube_tile_shapes(*tiles.cube())
+    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    for row in pypto.loop(0, dx.shape[0], tiles.tile_m, name="rows", idx_name="row"):
+        through_gate = pypto.matmul(row_tile(d_gate, row, tiles.tile_m), w_gate, pypto.DT_FP32, b_trans=True)
+        through_up = pypto.matmul(row_tile(d_up, row, tiles.tile_m), w_up, pypto.DT_FP32, b_trans=True)
+        dx[row:, 0:] = cast(through_gate + through_up, dx.dtype)

@@ -1,0 +1,93 @@
+"""Launches the PyPTO kernels."""
+
+import torch
+from torch import Tensor
+
+from swiglu_kit import outputs
+from swiglu_kit.backends.ascend import Kernel
+
+from . import Gradients, Operands, Saved, limit_of_saved, tiles
+
+_WRITTEN = ("y", "saved_gate", "saved_up")
+_FORWARD = {
+    "A": Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN)),
+    "B": Kernel(__package__, "forward_b", outputs=_WRITTEN, by_row=("x", *_WRITTEN)),
+}
+_ACTIVATION = Kernel(
+    __package__,
+    "backward_activation",
+    outputs=("d_gate", "d_up", "db_gate", "db_up"),
+    by_row=("dy", "gate", "up", "d_gate", "d_up"),
+)
+_WEIGHTS = Kernel(__package__, "backward_weights", outputs=("dw_gate", "dw_up"), by_row=("x", "d_gate", "d_up"))
+_INPUT = Kernel(__package__, "backward_input", outputs=("dx",), by_row=("d_gate", "d_up", "dx"))
+
+
+def _shape(operands: Operands) -> dict[str, int]:
+    return {"m": operands.x.shape[0], "k": operands.x.shape[1], "n": operands.w_gate.shape[1]}
+
+
+def bias_rows(first: Tensor | None, second: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Two biases, or their gradients, as [1, N]. The kernels take both or neither, so a missing one is zeros."""
+    present = first if first is not None else second
+    if present is None:
+        return None, None
+    return (
+        (torch.zeros_like(present) if first is None else first)[None],
+        (torch.zeros_like(present) if second is None else second)[None],
+    )
+
+
+def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
+    b_gate, b_up = bias_rows(operands.b_gate, operands.b_up)
+    saved_gate, saved_up = saved or (None, None)
+    _FORWARD[variant](
+        x=operands.x,
+        w_gate=operands.w_gate,
+        w_up=operands.w_up,
+        b_gate=b_gate,
+        b_up=b_up,
+        y=y,
+        saved_gate=saved_gate,
+        saved_up=saved_up,
+        tiles=tiles.ASCEND_FORWARD.choose(y.itemsize, **_shape(operands)),
+        biased=b_gate is not None,
+        save=saved is not None,
+        limit=limit,
+    )
+
+
+def backward(dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gradients, limit: float | None) -> None:
+    shape, itemsize = _shape(operands), dy.itemsize
+    d_gate, d_up = outputs.empty(dy, dy.shape), outputs.empty(dy, dy.shape)
+    if saved is None:
+        saved = outputs.empty(dy, dy.shape), outputs.empty(dy, dy.shape)
+        forward(operands, outputs.empty(dy, dy.shape), saved, "A", limit)
+    db_gate, db_up = bias_rows(gradients.b_gate, gradients.b_up)
+    _ACTIVATION(
+        dy=dy,
+        gate=saved[0],
+        up=saved[1],
+        d_gate=d_gate,
+        d_up=d_up,
+        db_gate=db_gate,
+        db_up=db_up,
+        tiles=tiles.ASCEND_ACTIVATION.choose(itemsize, **shape),
+        biased=db_gate is not None,
+        limit=limit_of_saved(limit, dy.dtype),
+    )
+    weight_gradients(operands.x, (d_gate, gradients.w_gate), (d_up, gradients.w_up))
+    if gradients.x is not None:
+        chosen = tiles.ASCEND_INPUT.choose(itemsize, **shape)
+        _INPUT(d_gate=d_gate, d_up=d_up, w_gate=operands.w_gate, w_up=operands.w_up, dx=gradients.x, tiles=chosen)
+
+
+def weight_gradients(x: Tensor, *pairs: tuple[Tensor, Tensor | None]) -> None:
+    """dw = x.T @ d_out for each of one or two (d_out, dw) whose dw is not None."""
+    wanted = [(d_out, dw) for d_out, dw in pairs if dw is not None]
+    if wanted:
+        (d_first, dw_first), (d_second, dw_second) = wanted[0], wanted[1] if len(wanted) == 2 else (None, None)
+        chosen = tiles.ASCEND_WEIGHTS.choose(x.itemsize, m=x.shape[0], k=x.shape[1], n=d_first.shape[1])
+        _WEIGHTS(
+            x=x, d_gate=d_first, d_up=d_second, dw_gate=dw_first, dw_up=dw_second, tiles=chosen, both=len(wanted) == 2
+        )

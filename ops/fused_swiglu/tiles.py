@@ -1,0 +1,20 @@
+"""Tile settings. The tuned values are in tiles.json."""
+
+from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
+from swiglu_kit.tiles import TileTable
+
+ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", CubeTiles)
+ASCEND_ACTIVATION = TileTable(__file__, "ascend", "backward_activation", VectorTiles)
+ASCEND_WEIGHTS = TileTable(__file__, "ascend", "backward_weights", CubeTiles)
+ASCEND_INPUT = TileTable(__file__, "ascend", "backward_input", CubeTiles)
+
+TABLES = (ASCEND_FORWARD, ASCEND_ACTIVATION, ASCEND_WEIGHTS, ASCEND_INPUT)
+PUBLISHED = {
+    ASCEND_FORWARD: CubeTiles(tile_m=512, vec_m=128, vec_n=128, vec_nbuffer=4, l1_k=256, l1_reuse=2),
+    # The published 128 x 128 tile spills the unified buffer here, which the cost model cannot run.
+    ASCEND_ACTIVATION: VectorTiles(tile_m=1024, vec_m=128, vec_n=64, vec_nbuffer=4),
+    ASCEND_WEIGHTS: CubeTiles(tile_m=2048, vec_m=128, vec_n=128, vec_nbuffer=8, l1_k=256, l1_n=256, l1_reuse=2),
+    ASCEND_INPUT: CubeTiles(
+        tile_m=1024, vec_m=128, vec_n=128, vec_nbuffer=4, l0_k=64, l1_k=256, l0_n=256, l1_n=256, l1_reuse=2
+    ),
+}

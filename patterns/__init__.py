@@ -1,0 +1,1 @@
+"""The pattern cards, as package data."""

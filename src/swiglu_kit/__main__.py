@@ -1,0 +1,3 @@
+from swiglu_kit.cli import app
+
+app(prog_name="swiglu")

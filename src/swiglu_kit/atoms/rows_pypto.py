@@ -1,0 +1,29 @@
+"""AT-20, tail blocks, in PyPTO: how a kernel reads a tensor whose row count is known only at run time."""
+
+import pypto
+from pypto import SymbolicScalar, Tensor
+
+
+def row_tile(tensor: Tensor, row: SymbolicScalar, tile_m: int) -> Tensor:
+    """tile_m rows from `row` on. In the last tile only the rows that exist are loaded, computed and stored."""
+    rows, width = tensor.shape
+    return pypto.view(tensor, [tile_m, width], [row, 0], valid_shape=[(rows - row).min(tile_m), width])
+
+
+def whole_tile(tensor: Tensor, row: SymbolicScalar, rows: int) -> Tensor:
+    """`rows` rows from `row` on, all of which exist: for a `loop_unroll` over `tile_ladder`."""
+    return pypto.view(tensor, [rows, tensor.shape[1]], [row, 0])
+
+
+def tile_ladder(tile_m: int) -> list[int]:
+    """Tile heights that cover any row count exactly. Each is compiled apart, so there are few."""
+    return [tile_m] + [rows for rows in [64, 8, 1] if rows < tile_m]
+
+
+def cast(tensor: Tensor, dtype: pypto.DataType) -> Tensor:
+    """The tensor in `dtype`. PyPTO would emit an instruction for a cast to the same type too."""
+    return tensor if tensor.dtype == dtype else pypto.cast(tensor, dtype)
+
+
+def fp32(tensor: Tensor) -> Tensor:
+    return cast(tensor, pypto.DT_FP32)

@@ -1,0 +1,35 @@
+"""Chooses a backend for a call, and finds the operator's code for it."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+
+from swiglu_kit.backends import ascend, triton
+from swiglu_kit.errors import BackendUnavailableError
+
+NAMES = ("ascend", "triton", "torch")
+_PRIORITY = {"npu": ("ascend",), "cuda": ("triton",)}
+_OBSTACLES = {"ascend": ascend.obstacle, "triton": triton.obstacle}
+
+
+def obstacle(backend: str, device: torch.device) -> str | None:
+    """Why a backend cannot run on a device, or None."""
+    return None if backend == "torch" else _OBSTACLES[backend](device)
+
+
+@functools.cache
+def choose(backend: str | None, device: torch.device) -> str:
+    """The backend asked for, or else the first on the device's priority list that can run."""
+    if backend is None:
+        return next((name for name in _PRIORITY.get(device.type, ()) if not obstacle(name, device)), "torch")
+    if reason := obstacle(backend, device):
+        raise BackendUnavailableError(f"backend {backend!r} cannot run: {reason}")
+    return backend
+
+
+@functools.cache
+def load(operator_package: str, backend: str | None, device: torch.device) -> ModuleType:
+    """The operator folder's `on_<backend>.py`."""
+    return importlib.import_module(f".on_{choose(backend, device)}", operator_package)

@@ -1,0 +1,20 @@
+"""The Ascend backend: PyPTO kernels on an NPU, or on CPU tensors in the vendor's interpreter and cost model."""
+
+import importlib.util
+
+import torch
+
+from swiglu_kit.backends.ascend.kernel import Kernel, Launch, record
+
+__all__ = ["Kernel", "Launch", "obstacle", "record"]
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why this backend cannot run on a device, or None."""
+    if device.type == "npu":
+        return None if importlib.util.find_spec("pypto") else "it needs pypto, which ships with CANN"
+    if device.type != "cpu":
+        return f"it takes NPU tensors, or CPU tensors for the simulator, but these are on {device}"
+    from swiglu_kit.backends.ascend.calculator import missing_requirement
+
+    return missing_requirement()

@@ -1,0 +1,61 @@
+"""All that touches PyPTO 0.2.0's private names. Only the simulator's worker imports this.
+
+In simulation mode PyPTO gives its interpreter zeros and drops its results. These hooks hand it the real CPU tensors
+and copy the results back.
+"""
+
+import ctypes
+import json
+from pathlib import Path
+from typing import Any
+
+import pypto
+from pypto import pypto_impl
+from pypto.cost_model import _pto_to_tensor_data
+from pypto.frontend.parser.entry import JitCallableWrapper
+
+from swiglu_kit.backends.ascend.chip import CYCLES_PER_US, Task
+
+_PROGRAM_DATA = "_ZN3npu8tile_fwk11ProgramData11GetInstanceEv"
+
+
+def interpret_on_host() -> None:
+    """From now on, a kernel called with `enable_pass_verify` fills its output tensors."""
+    for name in "_setup_verify_data", "_run_with_cpu":
+        if not hasattr(JitCallableWrapper, name):
+            raise RuntimeError(f"this PyPTO has no JitCallableWrapper.{name}; the simulator is written for 0.2.0")
+    JitCallableWrapper._setup_verify_data = staticmethod(_hand_over)
+    JitCallableWrapper._run_with_cpu = staticmethod(_read_back)
+
+
+def _hand_over(tensors: list[Any]) -> None:
+    pypto_impl.SetVerifyData(_pto_to_tensor_data(tensors), [], [])
+
+
+def _read_back(tensors: list[Any], _outputs: list[Any]) -> None:
+    # PyPTO has no call for this. ProgramData starts with a vector of shared pointers (16 bytes each) to byte vectors.
+    instance = ctypes.CDLL(str(Path(pypto.__file__).parent / "lib/libtile_fwk_interface.so"))[_PROGRAM_DATA]
+    instance.restype = ctypes.c_void_p
+
+    def word(address: int) -> int:
+        return ctypes.c_uint64.from_address(address).value
+
+    for index, tensor in enumerate(tensors):
+        vector = word(word(instance()) + 16 * index)
+        ctypes.memmove(tensor.data_ptr, word(vector), word(vector + 8) - word(vector))
+
+
+def read_tasks(folder: Path) -> list[Task]:
+    """What the cost model scheduled on the cube and vector cores, in microseconds from the first task's start."""
+    found = []
+    for report in folder.glob("**/CostModel*/_simulate.swim.json"):
+        for core in json.loads(report.read_text()):
+            kind = core["coreType"]
+            if kind[:3] in ("AIC", "AIV") and "PU" not in kind:
+                unit = "cube" if kind.startswith("AIC") else "vector"
+                found += [(unit, core["blockIdx"], task["execStart"], task["execEnd"]) for task in core["tasks"]]
+    first = min((start for _, _, start, _ in found), default=0)
+    return [
+        Task(unit, core, (start - first) / CYCLES_PER_US, (end - first) / CYCLES_PER_US)
+        for unit, core, start, end in found
+    ]

@@ -1,0 +1,82 @@
+"""The settings that PyPTO kernels share, and the buffer budgets that bound them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from swiglu_kit.backends.ascend import chip
+from swiglu_kit.tiles import Shape, Tiles, fixed, next_power, powers, tunable
+
+_MERGES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+
+
+@dataclass(frozen=True)
+class VectorTiles(Tiles):
+    """For a kernel that loops over rows and works on the vector cores."""
+
+    tile_m: int = tunable(512, powers(16, 8192), "rows per loop iteration; a tail costs as much as a full tile")
+    vec_m: int = tunable(32, powers(1, 128), "rows of a vector tile, whose FP32 temporaries must fit UB")
+    vec_n: int = tunable(256, powers(64, 8192), "columns of a vector tile; long rows make long bursts to memory")
+    vec_nbuffer: int = tunable(2, _MERGES, "vector tiles per task: one's load overlaps another's arithmetic")
+    stitch: int = fixed(128, "loop iterations scheduled together; each batch ends in a barrier, and needs workspace")
+    schedule: int = fixed(3, "PyPTO's L2-affine and fair dispatch; the cost model has no cache to judge it by")
+
+    def pass_options(self) -> dict[str, Any]:
+        return {"vec_nbuffer_setting": {-1: self.vec_nbuffer}}
+
+    def runtime_options(self) -> dict[str, Any]:
+        return {"stitch_function_max_num": self.stitch, "device_sched_mode": self.schedule}
+
+    def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
+        """Bytes needed and bytes there, for each buffer."""
+        return {"UB (two FP32 operands and a result)": (3 * 4 * self.vec_m * self.vec_n, chip.UB_BYTES)}
+
+    def broken_rule(self, itemsize: int) -> str | None:
+        for buffer, (needed, size) in self.buffer_use(itemsize).items():
+            if needed > size:
+                return f"{buffer} needs {needed / 1024:g} KiB and has {size // 1024} KiB"
+        return None
+
+    def fitted(self, shape: Shape, itemsize: int) -> Any:
+        return replace(self, tile_m=min(self.tile_m, max(16, next_power(shape["m"]))))
+
+
+@dataclass(frozen=True)
+class CubeTiles(VectorTiles):
+    """For a kernel with matmuls of [m, k] by [k, n]. Here m, k and n are the matmul's axes, not the operator's."""
+
+    l0_m: int = tunable(128, powers(16, 128), "L0 tile; past 128 the cost model prices the cube above its real rate")
+    l0_k: int = tunable(128, powers(16, 512), "L0 tile; it fits L0A and L0B twice, so that loads overlap the cube")
+    l0_n: int = tunable(128, powers(16, 256), "L0 tile; its FP32 accumulator fits L0C twice")
+    l1_m: int = tunable(128, powers(16, 512), "L1 tile; larger tiles load each operand less often")
+    l1_k: int = tunable(256, powers(32, 4096), "L1 tile; each load has a fixed latency, so few long ones win")
+    l1_n: int = tunable(128, powers(16, 512), "L1 tile; larger tiles load each operand less often")
+    l1_reuse: int = tunable(2, _MERGES, "cube tiles per task that share an operand in L1")
+
+    def cube(self) -> tuple[list[int], list[int], list[int]]:
+        """The arguments of `pypto.set_cube_tile_shapes`."""
+        return [self.l0_m, self.l1_m], [self.l0_k, self.l1_k], [self.l0_n, self.l1_n]
+
+    def pass_options(self) -> dict[str, Any]:
+        return {**super().pass_options(), "cube_l1_reuse_setting": {-1: self.l1_reuse}}
+
+    def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
+        # The cost model charges no buffer stalls, so a tile that cannot be double-buffered would look too good.
+        return {
+            **super().buffer_use(itemsize),
+            "L1": ((self.l1_m + self.l1_n) * self.l1_k * itemsize, chip.L1_BYTES),
+            "L0A (two tiles)": (2 * self.l0_m * self.l0_k * itemsize, chip.L0A_BYTES),
+            "L0B (two tiles)": (2 * self.l0_n * self.l0_k * itemsize, chip.L0B_BYTES),
+            "L0C (two tiles)": (2 * self.l0_m * self.l0_n * 4, chip.L0C_BYTES),
+        }
+
+    def broken_rule(self, itemsize: int) -> str | None:
+        for axis, (l0, l1) in zip("mkn", self.cube(), strict=True):
+            if l1 % l0:
+                return f"l1_{axis}={l1} is not a multiple of l0_{axis}={l0}"
+        return super().broken_rule(itemsize)
+
+    def fitted(self, shape: Shape, itemsize: int) -> Any:
+        # Stored settings are for elements of at most two bytes: FP32 fills the same buffers at half the depth.
+        shrink = 2 if itemsize == 4 else 1
+        depth = {"l0_k": max(16, self.l0_k // shrink), "l1_k": max(16, self.l1_k // shrink)}
+        return replace(super().fitted(shape, itemsize), **depth)

@@ -1,0 +1,109 @@
+"""The simulator's worker: `python -m swiglu_kit.backends.ascend.worker SCRATCH CALCULATOR`.
+
+Any failure poisons a PyPTO process, and some crash it. So this process only loads the libraries, and forks a fresh
+child for each job. A line on standard input starts the job in SCRATCH/job; the child's exit status is the reply.
+"""
+
+import ctypes
+import gc
+import importlib.util
+import inspect
+import os
+import pickle
+import select
+import shutil
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def _import_package(name: str, origin: str) -> None:
+    """A designer's operator folder is on no search path."""
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, origin)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+
+
+def _compute(job: dict[str, Any], folder: Path) -> Any:
+    import pypto
+
+    from swiglu_kit.backends.ascend import internals
+    from swiglu_kit.backends.ascend.jit import in_order, jit
+
+    kernel, arguments = job["kernel"], job["arguments"]
+    for name, (shape, dtype) in job["blanks"].items():
+        arguments[name] = torch.zeros(shape, dtype=dtype)
+    options: dict[str, Any] = {}
+    if job["want"] == "numbers":
+        internals.interpret_on_host()
+        stage = pypto.CompStage.CODEGEN_INSTRUCTION if job["every_pass"] else pypto.CompStage.TENSOR_GRAPH
+        options["host_options"] = {"compile_stage": stage}
+        options["verify_options"] = {"enable_pass_verify": True, "pass_verify_pass_filter": []}
+    function = kernel.function()
+    values = in_order(function, arguments, torch.device("cpu"))
+    jit(function, arguments["tiles"], pypto.RunMode.SIM, **options)(*values)
+    if job["want"] == "time":
+        return internals.read_tasks(folder)
+    return {name: arguments[name] for name in kernel.outputs if arguments[name] is not None}
+
+
+def _serve(folder: Path) -> int:
+    os.chdir(folder)
+    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    try:
+        _import_package(*pickle.loads(Path("package").read_bytes()))
+        torch.save(_compute(torch.load("request", weights_only=False), folder), "result")
+    except BaseException as error:
+        # PyPTO masks an error inside a kernel with later ones of its own, so the whole chain is kept.
+        chain: list[tuple[str, list[tuple[str, int | None]]]] = []
+        link: BaseException | None = error
+        while link is not None:
+            frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(link.__traceback__)]
+            chain.insert(0, (f"{type(link).__name__}: {link}", frames))
+            link = link.__context__
+        Path("error").write_bytes(pickle.dumps(chain))
+        return 1
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+    return 0
+
+
+def main(scratch: Path, calculator: str) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    os.environ["HOME"] = str(scratch)  # PyPTO keeps logs and run records there
+    import swiglu_kit.backends.ascend.internals  # noqa: F401
+
+    ctypes.CDLL(calculator, mode=ctypes.RTLD_GLOBAL)
+    # This fills a table of every module's file, which each child would else spend 0.5 s on
+    inspect.getmodule(None, str(scratch))
+    gc.freeze()
+    while sys.stdin.readline():
+        ended, held_by_child = os.pipe()
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                status = _serve(scratch / "job")
+            finally:
+                os._exit(status)
+        os.close(held_by_child)
+        if ended not in select.select([ended, sys.stdin], [], [])[0]:
+            os.kill(child, signal.SIGKILL)  # input closed in the middle of a job: the caller has died
+            break
+        os.close(ended)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=replies)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,70 @@
+"""`swiglu check` and `swiglu bench`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import torch
+import typer
+
+from swiglu_kit.cli import options, report
+from swiglu_kit.errors import BackendUnavailableError
+from swiglu_kit.tools import bench as benching
+from swiglu_kit.tools import check as checking
+from swiglu_kit.tools.rows import Row
+from swiglu_kit.tools.trial import Trial
+
+
+@contextlib.contextmanager
+def _running() -> Iterator[None]:
+    """Keeps libraries' chatter off standard output, and reports a shape or host that cannot run as a usage error."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (BackendUnavailableError, ValueError) as error:
+        options.refuse(str(error))
+
+
+def _finish(rows: list[Row], device: torch.device, as_json: bool, table: report.Layout) -> None:
+    report.show(rows, device, as_json, table)
+    if any(row.passed is False for row in rows):
+        raise typer.Exit(1)
+
+
+def check(
+    operators: options.Operators = None,
+    backend: options.Backend = None,
+    shape: options.ShapeText = None,
+    dtype: options.Dtype = "bfloat16",
+    as_json: options.Json = False,
+) -> None:
+    """Run kernels against their goldens, and print error, tolerance and time."""
+    selected = options.operators(operators)
+    changes, element = options.sizes(shape, selected), options.dtype(dtype)
+    backend, device = options.target(backend)
+    with _running():
+        shapes = [options.resized(c.quick if device.type == "cpu" else c.reference, changes) for c in selected]
+        rows = checking.check(Trial(c, s, backend, device, element) for c, s in zip(selected, shapes, strict=True))
+    _finish(rows, device, as_json, report.CHECK)
+
+
+def bench(
+    operators: options.Operators = None,
+    backend: options.Backend = None,
+    shape: options.ShapeText = None,
+    dtype: options.Dtype = "bfloat16",
+    as_json: options.Json = False,
+) -> None:
+    """Time kernels beside their peers and the hardware's limit."""
+    selected = options.operators(operators)
+    changes, element = options.sizes(shape, selected), options.dtype(dtype)
+    backend, device = options.target(backend)
+    if backend == "triton" and device.type == "cpu":
+        options.refuse("Triton's interpreter has no time worth measuring; bench needs a GPU for this backend")
+    rows = []
+    with _running():
+        for cases in selected:
+            shapes = cases.bench.get(backend, [cases.quick])
+            for each in [options.resized(shapes[0], changes)] if changes else shapes:
+                rows += benching.bench(Trial(cases, each, backend, device, element))
+    _finish(rows, device, as_json, report.BENCH)

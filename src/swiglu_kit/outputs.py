@@ -1,0 +1,45 @@
+"""Allocates what kernels write, so that checks can poison it first and see what was never written."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+_poisoned = False
+
+
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous tensor on `like`'s device, and of its dtype unless one is given."""
+    tensor = like.new_empty(shape, dtype=dtype)
+    if _poisoned:
+        tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).min)
+    return tensor
+
+
+def gradient_for(tensor: Tensor | None, wanted: bool, like: Tensor) -> Tensor:
+    """Room for a gradient, or an empty stand-in: `torch.library` operators cannot return None.
+
+    A `linear.weight.T` gets a gradient of the same layout, which autograd can then keep without a copy.
+    """
+    if tensor is None or not wanted:
+        return empty(like, (0,))
+    if tensor.dim() == 2 and tensor.stride(0) == 1 and tensor.stride(1) != 1:
+        return empty(tensor, tensor.shape[::-1]).T
+    return empty(tensor, tensor.shape)
+
+
+def only(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """The gradients, with None in place of the stand-ins."""
+    return [gradient if want else None for gradient, want in zip(gradients, wanted, strict=True)]
+
+
+@contextlib.contextmanager
+def poisoned() -> Iterator[None]:
+    """Inside the block, outputs start as NaN, or as the lowest integer."""
+    global _poisoned
+    previous, _poisoned = _poisoned, True
+    try:
+        yield
+    finally:
+        _poisoned = previous

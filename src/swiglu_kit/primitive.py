@@ -1,0 +1,58 @@
+"""Registers a computation with `torch.library`, and spares plain eager calls the dispatcher's cost."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def primitive(
+    name: str,
+    compute: Callable[..., Any],
+    allocate: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """Defines `torch.ops.swiglu_kit.<name>` from `compute`'s annotations, and returns the way to call it.
+
+    `allocate` takes the same arguments and returns the unwritten outputs. `save` and `backward` are autograd's
+    `setup_context` and `backward`. Without them, differentiating the result raises an error.
+    """
+    registered = torch.library.custom_op(f"swiglu_kit::{name}", compute, mutates_args=())
+    registered.register_fake(allocate)
+    differentiable: Callable[..., Any] = registered
+    if save is not None and backward is not None:
+        registered.register_autograd(backward, setup_context=save)
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = compute(*arguments)
+            save(ctx, arguments, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        differentiable = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or _observed():
+            return registered(*arguments)
+        needs_grad = False
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                if type(argument) not in _PLAIN or argument.is_meta:
+                    return registered(*arguments)
+                needs_grad |= argument.requires_grad
+        return (differentiable if needs_grad and torch.is_grad_enabled() else compute)(*arguments)
+
+    return call
+
+
+def _observed() -> bool:
+    """Whether a tracer, a dispatch mode or vmap has to see the operator."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )

@@ -1,0 +1,1 @@
+"""Checking, timing and tuning, driven by operators' tables of cases."""

@@ -1,0 +1,123 @@
+"""Runs an operator's kernels against its golden, and times them."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from swiglu_kit import outputs
+from swiglu_kit.backends import ascend
+from swiglu_kit.backends.ascend import pool, simulator
+from swiglu_kit.cases import Variant
+from swiglu_kit.errors import KernelError
+from swiglu_kit.tolerances import Verdict
+from swiglu_kit.tools import timing
+from swiglu_kit.tools.rows import Row
+from swiglu_kit.tools.trial import Results, Trial
+
+DEFAULT = Variant("", {}, passes=("forward", "backward"))
+
+
+def simulated(trial: Trial) -> bool:
+    return trial.backend == "ascend" and trial.device.type == "cpu"
+
+
+def runs(trial: Trial) -> Iterator[tuple[str, Variant]]:
+    """Each pass, with the plain call and then each variant that this backend has."""
+    for pass_ in trial.cases.passes:
+        for variant in DEFAULT, *trial.cases.variants:
+            if pass_ in variant.passes and trial.backend in variant.backends:
+                yield pass_, variant
+
+
+def pass_limit_us(trial: Trial, pass_: str) -> float | None:
+    return timing.limit_us(trial.cases.work(trial.shape, pass_, trial.dtype.itemsize), trial.backend, trial.device)
+
+
+def recorded(
+    trial: Trial, pass_: str, function: Callable[..., Any], compute: bool = True
+) -> tuple[Results, list[ascend.Launch]]:
+    """A pass's results and its PyPTO launches. A backward's launches leave out the forward that it starts from."""
+    with outputs.poisoned(), ascend.record(compute=compute) as launches:
+        if pass_ == "forward":
+            return trial.forward(function), launches
+        backward = trial.start_backward(function)
+        launches.clear()
+        return backward(), launches
+
+
+class Timer:
+    """Times launches in the cost model in the background, while the interpreter works on the next ones."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(min(4, os.cpu_count() or 1))
+        self._pending: list[tuple[Row, Future[float]]] = []
+
+    def add(self, row: Row, launch: ascend.Launch) -> Row:
+        self._pending.append((row, self._threads.submit(simulator.time_us, launch)))
+        return row
+
+    def __enter__(self) -> "Timer":
+        return self
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        try:
+            for row, future in self._pending if error is None else ():
+                try:
+                    row.time_us, row.timing = future.result(), "simulated"
+                except KernelError as failure:
+                    row.passed, row.note = False, str(failure)
+        finally:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            if not all(future.done() for _, future in self._pending):
+                pool.interrupt()
+
+
+def _own_verdicts(launch: ascend.Launch, launches: list[ascend.Launch], verdicts: list[Verdict]) -> list[Verdict]:
+    """Leaves out the results that another of the pass's kernels wrote."""
+
+    def writes(candidate: ascend.Launch, verdict: Verdict) -> bool:
+        return verdict.name.replace("_", "") in (name.replace("_", "") for name in candidate.kernel.outputs)
+
+    own = [v for v in verdicts if writes(launch, v) or not any(writes(other, v) for other in launches)]
+    return own or verdicts
+
+
+def simulated_rows(trial: Trial, pass_: str, variant: Variant, timer: Timer) -> list[Row]:
+    """One row for each kernel of the pass. Their times arrive when the timer closes."""
+    default = variant is DEFAULT
+    try:
+        results, launches = recorded(trial, pass_, trial.ours(**variant.keywords))
+    except KernelError as failure:
+        return [Row.of(trial, pass_, variant.name or pass_, default, passed=False, note=str(failure))]
+    verdicts = trial.verdicts(pass_, results)
+    if not launches:
+        return [Row.of(trial, pass_, variant.name or pass_, default, note="no kernel ran").judged(verdicts)]
+    return [
+        timer.add(Row.of(trial, pass_, each.kernel.name, default).judged(_own_verdicts(each, launches, verdicts)), each)
+        for each in launches
+    ]
+
+
+def measured_us(trial: Trial, pass_: str, function: Callable[..., Any]) -> float:
+    """A backward's time is that of forward and backward together, less the forward's."""
+    calls: list[timing.Call] = [lambda: trial.run(pass_, function)]
+    if pass_ == "backward":
+        calls.append(lambda: trial.start_backward(function))
+    times = timing.measure(calls, trial.device, pass_limit_us(trial, "forward"))
+    return times[0] - sum(times[1:])
+
+
+def check(trials: Iterator[Trial]) -> list[Row]:
+    rows = []
+    with Timer() as timer:
+        for trial in trials:
+            for pass_, variant in runs(trial):
+                if simulated(trial):
+                    rows += simulated_rows(trial, pass_, variant, timer)
+                    continue
+                row = Row.of(trial, pass_, variant.name or pass_, variant is DEFAULT)
+                rows.append(row.judged(trial.check(pass_, **variant.keywords)))
+                if trial.backend == "torch" or trial.device.type != "cpu":  # an interpreter's time means nothing
+                    row.time_us, row.timing = measured_us(trial, pass_, trial.ours(**variant.keywords)), "measured"
+    return rows

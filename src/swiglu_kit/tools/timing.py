@@ -1,0 +1,130 @@
+"""Measured times, and the hardware's limit. Simulated times come from `backends.ascend.simulator`."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from swiglu_kit.backends.ascend import chip
+from swiglu_kit.cases import Work
+
+Call = Callable[[], object]
+_SMALL_US = 150  # below this limit, Python's launches would hide the kernels
+_EVICT_BYTES = 128 << 20
+_ROUNDS, _ROUND_US = 5, 15_000
+
+
+def measure(calls: Sequence[Call], device: torch.device, limit_us: float | None = None) -> list[float]:
+    """Median microseconds of each call. They take turns, so that heat and clocks treat them alike."""
+    graphed = device.type == "cuda" and limit_us is not None and limit_us < _SMALL_US
+    samplers = [_graph_sampler(call, device) if graphed else _sampler(call, device) for call in calls]
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(_ROUNDS):
+        for sampler, taken in zip(samplers, samples, strict=True):
+            taken += sampler()
+    return [statistics.median(taken) for taken in samples]
+
+
+def _device_times(call: Call, device: torch.device, repeats: int, before: Call = lambda: None) -> list[float]:
+    if device.type == "cpu":
+        ticks = [time.perf_counter(), *((call(), time.perf_counter())[1] for _ in range(repeats))]
+        return [(end - start) * 1e6 for start, end in itertools.pairwise(ticks)]
+    module = torch.get_device_module(device)
+    events = [(module.Event(enable_timing=True), module.Event(enable_timing=True)) for _ in range(repeats)]
+    for start, end in events:
+        before()
+        start.record()
+        call()
+        end.record()
+    module.synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in events]
+
+
+@functools.cache
+def _evictor(device: torch.device) -> Call:
+    """Empties the L2 cache by reading: a write would leave dirty lines for the timed call to flush."""
+    if device.type == "cpu":
+        return lambda: None
+    return torch.zeros(_EVICT_BYTES // 4, device=device).sum
+
+
+def _sampler(call: Call, device: torch.device) -> Callable[[], list[float]]:
+    call()
+    once = max(_device_times(call, device, 1)[0], 50)
+    return lambda: _device_times(call, device, max(1, int(_ROUND_US / once)), _evictor(device))
+
+
+def _graph_sampler(call: Call, device: torch.device) -> Callable[[], list[float]]:
+    """Replays a CUDA graph of (evict L2, call), and subtracts the same graph without the call."""
+    repeats, evict = 10, _evictor(device)
+
+    def captured(*steps: Call) -> torch.cuda.CUDAGraph:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for step in steps * 2:
+                step()
+        with torch.cuda.graph(graph, stream=stream):
+            for step in steps * repeats:
+                step()
+        return graph
+
+    both, alone = captured(evict, call), captured(evict)
+
+    def sample() -> list[float]:
+        overhead = statistics.median(_device_times(alone.replay, device, 5))
+        return [(total - overhead) / repeats for total in _device_times(both.replay, device, 5)]
+
+    return sample
+
+
+def wall_us(call: Call, device: torch.device, repeats: int = 200) -> float:
+    """The time per call of many calls in a row from Python: launch cost, for a small case."""
+
+    def batch() -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) * 1e6 / repeats
+
+    return statistics.median(batch() for _ in range(5))
+
+
+def peak_mib(call: Call, device: torch.device) -> float | None:
+    """The most memory that a call holds beyond its inputs."""
+    if device.type == "cpu":
+        return None
+    module = torch.get_device_module(device)
+    module.reset_peak_memory_stats()
+    before = module.memory_allocated()
+    call()
+    return (module.max_memory_allocated() - before) / 2**20
+
+
+@functools.cache
+def _gpu_rates(device: torch.device) -> tuple[float, float]:
+    """FLOPs and bytes per microsecond, of a large BF16 matmul and a large copy on this card."""
+    size = 8192
+    a = torch.randn(size, size, device=device, dtype=torch.bfloat16)
+    source = torch.randn(8, size, size, device=device, dtype=torch.bfloat16)
+    target = torch.empty_like(source)
+    (matmul_us,), (copy_us,) = (
+        measure([lambda: a @ source[0].T], device),
+        measure([lambda: target.copy_(source)], device),
+    )
+    return 2 * size**3 / matmul_us, 2 * source.nbytes / copy_us
+
+
+def limit_us(work: Work, backend: str, device: torch.device) -> float | None:
+    """The time of the arithmetic or of the memory traffic, whichever is longer. A CPU has no stated limit."""
+    if device.type == "cuda":
+        flops_per_us, bytes_per_us = _gpu_rates(device)
+    elif backend == "ascend":
+        flops_per_us, bytes_per_us = chip.FLOPS_PER_US, chip.BYTES_PER_US
+    else:
+        return None
+    return max(work.flops / (flops_per_us * work.rate), work.bytes / bytes_per_us)

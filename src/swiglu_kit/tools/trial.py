@@ -1,0 +1,91 @@
+"""One operator on one set of inputs: runs its passes, and judges their results against the golden's."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swiglu_kit import outputs
+from swiglu_kit.cases import Cases, Random
+from swiglu_kit.tiles import Shape
+from swiglu_kit.tolerances import Comparison, Verdict
+
+Results = dict[str, Tensor]
+
+
+class Trial:
+    """`arguments` go to the operator, the golden and the peers alike; a test may change them before the first run."""
+
+    def __init__(
+        self,
+        cases: Cases,
+        shape: Shape,
+        backend: str,
+        device: torch.device,
+        dtype: torch.dtype = torch.bfloat16,
+        seed: int = 0,
+    ) -> None:
+        self.cases, self.shape, self.backend, self.device, self.dtype = cases, shape, backend, device, dtype
+        self._random = Random(dtype, device, seed)
+        self.arguments = cases.inputs(shape, self._random)
+        self._dy: Tensor | None = None
+
+    def ours(self, **keywords: Any) -> Callable[..., Any]:
+        return functools.partial(self.cases.function, backend=self.backend, **keywords)
+
+    def dy(self, y: Tensor) -> Tensor:
+        if self._dy is None:
+            self._dy = self._random.normal(*y.shape)
+        return self._dy
+
+    def forward(self, function: Callable[..., Any]) -> Results:
+        with torch.no_grad():
+            returned = function(**self.arguments)
+        return dict(zip(self.cases.outputs, returned if isinstance(returned, tuple) else (returned,), strict=True))
+
+    def start_backward(self, function: Callable[..., Any]) -> Callable[[], Results]:
+        """Runs the forward with gradients wanted, and returns the backward."""
+        leaves = {name: v.detach().requires_grad_() for name, v in self.arguments.items() if isinstance(v, Tensor)}
+        y = function(**(self.arguments | leaves))
+        dy = self.dy(y)
+        return lambda: dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))
+
+    def run(self, pass_: str, function: Callable[..., Any]) -> Results:
+        """Outputs by name, or gradients by their input's name."""
+        return self.forward(function) if pass_ == "forward" else self.start_backward(function)()
+
+    def golden(self, pass_: str) -> Results:
+        if pass_ == "forward":
+            return self.forward(self.cases.golden)
+        assert self.cases.golden_backward is not None and self._dy is not None
+        return self.cases.golden_backward(self._dy, **self.arguments)
+
+    def comparisons(self, pass_: str, results: Mapping[str, Tensor]) -> list[Comparison]:
+        @functools.cache
+        def eager() -> Results:
+            assert self.cases.eager is not None, f"{self.cases.name} needs `eager` for this tolerance"
+            return self.run(pass_, self.cases.eager)
+
+        golden, prefix = self.golden(pass_), "" if pass_ == "forward" else "d"
+        return [
+            Comparison(prefix + name, got, golden[name], self.arguments, lambda name=name: eager()[name])  # type: ignore[misc]
+            for name, got in results.items()
+        ]
+
+    def judge(self, pass_: str, comparison: Comparison) -> Verdict:
+        got, want = comparison.got, comparison.want
+        if got.shape != want.shape:
+            return Verdict(comparison.name, f"shape {list(got.shape)}, not {list(want.shape)}", float("inf"), 0)
+        tolerance = self.cases.outputs[comparison.name] if pass_ == "forward" else self.cases.gradient_tolerance
+        return tolerance(comparison)
+
+    def verdicts(self, pass_: str, results: Mapping[str, Tensor]) -> list[Verdict]:
+        return [self.judge(pass_, comparison) for comparison in self.comparisons(pass_, results)]
+
+    def check(self, pass_: str, **keywords: Any) -> list[Verdict]:
+        """Runs our kernels into poisoned outputs, and judges them."""
+        with outputs.poisoned():
+            results = self.run(pass_, self.ours(**keywords))
+        return self.verdicts(pass_, results)

@@ -1,0 +1,70 @@
+"""Where tests run: every backend that this host has. With no GPU, Triton runs in its interpreter."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton kernels are imported
+if importlib.util.find_spec("torch_npu"):
+    importlib.import_module("torch_npu")
+
+from swiglu_kit import backends, outputs
+from swiglu_kit.backends import ascend
+from swiglu_kit.tools.trial import Trial
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: torch.device
+
+    @property
+    def interpreted(self):
+        return self.device.type == "cpu" and self.backend != "torch"
+
+    @property
+    def half(self):
+        """The 16-bit dtype to test: BF16, except in Triton's interpreter, which does not round or multiply it right."""
+        return torch.float16 if self.interpreted and self.backend == "triton" else torch.bfloat16
+
+    def trial(self, cases, shape, dtype=None, seed=0):
+        return Trial(cases, shape, self.backend, self.device, dtype or self.half, seed)
+
+
+def host_target(backend):
+    """The backend on its accelerator, or else on the CPU. What is missing is a skip, but in CI a failure."""
+    kind = {"ascend": "npu", "triton": "cuda"}.get(backend, "cpu")
+    device = torch.device(kind if hasattr(torch, kind) and getattr(torch, kind).is_available() else "cpu")
+    if reason := backends.obstacle(backend, device):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return Target(backend, device)
+
+
+@pytest.fixture(params=backends.NAMES)
+def target(request):
+    """Each backend in turn. Narrow it with `@pytest.mark.parametrize("target", [...], indirect=True)`."""
+    return host_target(request.param)
+
+
+@pytest.fixture
+def accelerator(target):
+    if target.device.type == "cpu":
+        pytest.skip(f"needs real hardware for the {target.backend} backend")
+    return target
+
+
+@pytest.fixture
+def numbers_only():
+    """Skips PyPTO's compiler passes, which take most of a small simulated call. It yields the launches made."""
+    with ascend.record() as launches:
+        yield launches
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_outputs():
+    with outputs.poisoned():
+        yield
