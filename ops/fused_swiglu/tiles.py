@@ -1,7 +1,7 @@
 """Tile settings. The tuned values are in tiles.json."""
 
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
-from swiglu_kit.tiles import TileTable
+from swiglu_kit.tiles import Tiles, TileTable
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", CubeTiles)
 ASCEND_ACTIVATION = TileTable(__file__, "ascend", "backward_activation", VectorTiles)
@@ -9,7 +9,7 @@ ASCEND_WEIGHTS = TileTable(__file__, "ascend", "backward_weights", CubeTiles)
 ASCEND_INPUT = TileTable(__file__, "ascend", "backward_input", CubeTiles)
 
 TABLES = (ASCEND_FORWARD, ASCEND_ACTIVATION, ASCEND_WEIGHTS, ASCEND_INPUT)
-PUBLISHED = {
+PUBLISHED: dict[TileTable, Tiles] = {
     ASCEND_FORWARD: CubeTiles(tile_m=512, vec_m=128, vec_n=128, vec_nbuffer=4, l1_k=256, l1_reuse=2),
     # The published 128 x 128 tile spills the unified buffer here, which the cost model cannot run.
     ASCEND_ACTIVATION: VectorTiles(tile_m=1024, vec_m=128, vec_n=64, vec_nbuffer=4),
