@@ -1,5 +1,6 @@
 """Two projections and SwiGLU in one kernel, with its backward."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -51,8 +52,7 @@ def fused_swiglu(
     """
     limit = arguments.check_options(backend, limit, variant)
     operands = checked_operands(*arguments.autocast(x, w_gate, w_up, b_gate, b_up))
-    save = not recompute and torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
-    y = _forward(*operands, save, variant, limit, backend)[0]
+    y = _forward(*operands, not recompute and needs_gradient(*operands), variant, limit, backend)[0]
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -65,6 +65,10 @@ def checked_operands(x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Tensor | N
         raise ValueError(f"x is {list(x.shape)}; it must have at least one column")
     n = w_gate.shape[1]
     return Operands(rows, w_gate, w_up, arguments.flat_bias("b_gate", b_gate, n), arguments.flat_bias("b_up", b_up, n))
+
+
+def needs_gradient(*operands: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
 
 
 def limit_of_saved(limit: float | None, dtype: torch.dtype) -> float | None:
@@ -95,7 +99,7 @@ def _compute(
     return y, gate, up
 
 
-def _allocate_gradients(dy: Tensor, wanted: list[bool], *operands: Any) -> list[Tensor]:
+def allocate_gradients(dy: Tensor, wanted: list[bool], *operands: Any) -> list[Tensor]:
     return [outputs.gradient_for(operand, want, dy) for operand, want in zip(operands, wanted, strict=False)]
 
 
@@ -113,7 +117,7 @@ def _compute_gradients(
     backend: str | None,
 ) -> list[Tensor]:
     operands = Operands(x, w_gate, w_up, b_gate, b_up)
-    gradients = _allocate_gradients(dy, wanted, *operands)
+    gradients = allocate_gradients(dy, wanted, *operands)
     if not dy.numel():
         return [gradient.zero_() for gradient in gradients]
     targets = Gradients(*outputs.only(gradients, wanted))
@@ -123,20 +127,25 @@ def _compute_gradients(
     return gradients
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def save_operands(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     *operands, save, _, ctx.limit, ctx.backend = inputs
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*operands, *(output[1:] if save else (None, None)))
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    if dy is None:
-        return (None,) * 9
-    wanted = list(ctx.needs_input_grad[:5])
-    gradients = _backward(dy, wanted, *ctx.saved_tensors, ctx.limit, ctx.backend)
-    return *outputs.only(gradients, wanted), None, None, None, None
+def differentiate_with(backward: Callable[..., list[Tensor]]) -> Callable[..., tuple[Tensor | None, ...]]:
+    """Autograd's `backward`, for an operator whose operands are followed by save, variant, limit and backend."""
+
+    def differentiate(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * len(ctx.needs_input_grad)
+        wanted = list(ctx.needs_input_grad[:-4])
+        gradients = backward(dy, wanted, *ctx.saved_tensors, ctx.limit, ctx.backend)
+        return *outputs.only(gradients, wanted), None, None, None, None
+
+    return differentiate
 
 
-_forward = primitive("fused_swiglu", _compute, _allocate, _save, _differentiate)
-_backward = primitive("fused_swiglu_backward", _compute_gradients, _allocate_gradients)
+_backward = primitive("fused_swiglu_backward", _compute_gradients, allocate_gradients)
+_forward = primitive("fused_swiglu", _compute, _allocate, save_operands, differentiate_with(_backward))
