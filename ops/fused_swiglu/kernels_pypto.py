@@ -141,7 +141,8 @@ def backward_weights(
     """dw_gate = x.T @ d_gate and, with `both`, dw_up = x.T @ d_up: summed over row tiles in FP32 and cast once."""
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
-    for d_out, dw in [(d_gate, dw_gate), (d_up, dw_up)][: 2 if both else 1]:
+    for which in range(2 if both else 1):
+        d_out, dw = [d_gate, d_up][which], [dw_gate, dw_up][which]
         total = Tensor(dw.shape, pypto.DT_FP32)
         for i in pypto.loop((x.shape[0] + tiles.tile_m - 1) // tiles.tile_m):
             row = i * tiles.tile_m
