@@ -63,7 +63,11 @@ def _peers(trial: Trial) -> dict[str, Callable[..., Any]]:
         if trial.device.type == "cuda":
             torch.compiler.reset()
             peers["torch.compile"] = torch.compile(trial.cases.eager, dynamic=False)
-    return {**peers, **trial.cases.peers(trial.device)}
+    for name, function in trial.cases.peers(trial.device).items():
+        with contextlib.suppress(NotImplementedError):  # a peer's way to say that it does not take these inputs
+            trial.forward(function)
+            peers[name] = function
+    return peers
 
 
 def _measured(trial: Trial, pass_: str) -> list[Row]:
