@@ -1,0 +1,84 @@
+"""Launches the PyPTO kernels."""
+
+import functools
+
+from torch import Tensor
+
+from swiglu_kit import outputs
+from swiglu_kit.backends.ascend import Kernel
+from swiglu_kit.ops.fused_swiglu import on_ascend as fused
+from swiglu_kit.ops.swiglu import on_ascend as elementwise
+
+from . import Gradients, Operands, Saved, tiles
+
+_WRITTEN = ("y", "saved_gate", "saved_up")
+_DYNAMIC = Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN))
+_STATIC = Kernel(__package__, "forward_static", outputs=_WRITTEN, by_row=("x", *_WRITTEN))
+_HIDDEN = Kernel(__package__, "backward_hidden", outputs=("d_hidden",), by_row=("dy", "d_hidden"))
+
+
+def _as_stored(weight: Tensor) -> tuple[Tensor, bool]:
+    """The weight as it lies in memory, and whether that is its transpose: `linear.weight.T` needs no copy."""
+    transposed = not weight.is_contiguous() and weight.T.is_contiguous()
+    return weight.T if transposed else weight, transposed
+
+
+def _shape(x: Tensor, w_down: Tensor) -> dict[str, int]:
+    return {"m": x.shape[0], "h": x.shape[1], "i": w_down.shape[0]}
+
+
+def _forward(
+    kernel: Kernel,
+    operands: Operands,
+    w_down: Tensor,
+    b_down: Tensor | None,
+    y: Tensor,
+    saved: Saved | None,
+    limit: float | None,
+) -> None:
+    x, w_gate, w_up, b_gate, b_up = operands
+    weights, transposed = zip(*map(_as_stored, (w_gate, w_up, w_down)), strict=True)
+    biases = [None if bias is None else bias[None] for bias in (b_gate, b_up, b_down)]
+    kernel(
+        x=x,
+        **dict(zip(("w_gate", "w_up", "w_down", "b_gate", "b_up", "b_down"), (*weights, *biases), strict=True)),
+        **dict(zip(_WRITTEN, (y, *(saved or (None, None))), strict=True)),
+        tiles=tiles.ASCEND_FORWARD.choose(x.itemsize, **_shape(x, w_down)),
+        transposed=transposed,
+        biased=tuple(bias is not None for bias in biases),
+        save=saved is not None,
+        limit=limit,
+    )
+
+
+forward = functools.partial(_forward, _DYNAMIC)
+forward_static = functools.partial(_forward, _STATIC)
+
+
+def backward(
+    dy: Tensor,
+    operands: Operands,
+    w_down: Tensor,
+    saved: Saved | None,
+    gradients: Gradients,
+    dw_down: Tensor | None,
+    db_down: Tensor | None,
+    limit: float | None,
+) -> None:
+    inner = dy.shape[0], w_down.shape[0]
+    if db_down is not None:  # a sum over rows is a product with ones
+        fused.weight_gradients(dy.new_ones(dy.shape[0], 1), (dy, db_down[None]))
+    if dw_down is not None:
+        hidden = outputs.empty(dy, inner)
+        if saved is None:
+            saved = outputs.empty(dy, inner), outputs.empty(dy, inner)
+            fused.forward(operands, hidden, saved, "A", limit)
+        else:
+            elementwise.forward(*saved, hidden, "A", limit)
+        stored, transposed = _as_stored(dw_down)
+        fused.weight_gradients(*((dy, (hidden, stored)) if transposed else (hidden, (dy, stored))))
+    if any(gradient is not None for gradient in gradients):
+        d_hidden, (stored, transposed) = outputs.empty(dy, inner), _as_stored(w_down)
+        chosen = tiles.ASCEND_HIDDEN.choose(dy.itemsize, **_shape(operands.x, w_down))
+        _HIDDEN(dy=dy, w_down=stored, d_hidden=d_hidden, tiles=chosen, transposed=transposed)
+        fused.backward(d_hidden, operands, saved, gradients, limit)
