@@ -69,6 +69,21 @@ def check_weight(name: str, weight: Tensor, input_name: str, depth: int) -> None
         )
 
 
+def check_merged(name: str, weight: Tensor) -> None:
+    """The weight's columns are a gate's and then as many of an up's."""
+    if weight.shape[-1] == 0 or weight.shape[-1] % 2:
+        raise ValueError(f"{name} is {list(weight.shape)}; it needs an even number of columns: gate, then up")
+
+
+def checked_dim(name: str, tensor: Tensor, dim: int) -> int:
+    """A dimension to reduce over, counted from the front."""
+    if isinstance(dim, bool) or not isinstance(dim, int):
+        raise TypeError(f"dim is a {type(dim).__name__}; it must be an integer")
+    if not -tensor.dim() <= dim < tensor.dim() or tensor.shape[dim] == 0:
+        raise ValueError(f"dim is {dim} but {name} is {list(tensor.shape)}; it must name a dimension that is not empty")
+    return dim % tensor.dim()
+
+
 def flat_bias(name: str, bias: Tensor | None, width: int) -> Tensor | None:
     """A bias given as [N] or [1, N], as [N]."""
     if bias is None:

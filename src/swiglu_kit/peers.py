@@ -15,6 +15,11 @@ def eager_swiglu(gate: Tensor, up: Tensor, limit: float | None = None) -> Tensor
     return torch.nn.functional.silu(gate) * up
 
 
+def eager_quantize(value: Tensor) -> tuple[Tensor, Tensor]:
+    scale = value.abs().amax(-1).float() / 127
+    return (value / scale.clamp(min=1e-30)[:, None]).round().to(torch.int8), scale
+
+
 def activations(device: torch.device) -> dict[str, Activation]:
     """Those that are installed and run on the device."""
     if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
