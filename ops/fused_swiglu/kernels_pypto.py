@@ -34,7 +34,7 @@ def forward(
 ):
     """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up), variant A. With `save` it also writes gate and up."""
     pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    pypto.set_vec_tile_shapes(*tiles.vector(crowded=save or limit is not None))
     # Cast once here, not once for each tile.
     gate_bias = fp32(b_gate) if biased else None
     up_bias = fp32(b_up) if biased else None
@@ -65,7 +65,7 @@ def forward_b(
 ):
     """The same with variant B. `pypto.sigmoid` takes no tail, so ever smaller whole tiles cover the rows."""
     pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    pypto.set_vec_tile_shapes(*tiles.vector(crowded=True))
     gate_bias = fp32(b_gate) if biased else None
     up_bias = fp32(b_up) if biased else None
     for row, rows in pypto.loop_unroll(x.shape[0], unroll_list=tile_ladder(tiles.tile_m), name="rows", idx_name="row"):
@@ -97,7 +97,7 @@ def backward_activation(
     # One row of sums for each tile. A running sum would make each tile wait for the one before.
     gate_sums = Tensor([count, n], pypto.DT_FP32)
     up_sums = Tensor([count, n], pypto.DT_FP32)
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    pypto.set_vec_tile_shapes(*tiles.vector())
     for i in pypto.loop(count, name="rows", idx_name="i"):
         row = i * tiles.tile_m
         d_gate_tile, d_up_tile = swiglu_backward(
@@ -140,7 +140,7 @@ def backward_weights(
 ):
     """dw_gate = x.T @ d_gate and, with `both`, dw_up = x.T @ d_up: summed over row tiles in FP32 and cast once."""
     pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    pypto.set_vec_tile_shapes(*tiles.vector())
     for which in range(2 if both else 1):
         d_out, dw = [d_gate, d_up][which], [dw_gate, dw_up][which]
         total = Tensor(dw.shape, pypto.DT_FP32)
@@ -167,7 +167,7 @@ def backward_input(
 ):
     """dx = d_gate @ w_gate.T + d_up @ w_up.T, added in FP32."""
     pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    pypto.set_vec_tile_shapes(*tiles.vector())
     for row in pypto.loop(0, dx.shape[0], tiles.tile_m, name="rows", idx_name="row"):
         through_gate = pypto.matmul(row_tile(d_gate, row, tiles.tile_m), w_gate, pypto.DT_FP32, b_trans=True)
         through_up = pypto.matmul(row_tile(d_up, row, tiles.tile_m), w_up, pypto.DT_FP32, b_trans=True)

@@ -20,7 +20,7 @@ def forward(
     limit: float | None,
 ):
     """y = gate / (1 + exp(-gate)) * up: variant A."""
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    pypto.set_vec_tile_shapes(*tiles.vector(crowded=limit is not None))
     for row in pypto.loop(0, gate.shape[0], tiles.tile_m, name="rows", idx_name="row"):
         gate_tile = fp32(row_tile(gate, row, tiles.tile_m))
         up_tile = fp32(row_tile(up, row, tiles.tile_m)) if gated else None
@@ -36,7 +36,7 @@ def forward_b(
     limit: float | None,
 ):
     """y = gate * sigmoid(gate) * up: variant B. `pypto.sigmoid` takes no tail, so whole tiles cover the rows."""
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    pypto.set_vec_tile_shapes(*tiles.vector(crowded=True))
     ladder = tile_ladder(tiles.tile_m)
     for row, rows in pypto.loop_unroll(gate.shape[0], unroll_list=ladder, name="rows", idx_name="row"):
         gate_tile = fp32(whole_tile(gate, row, rows))
@@ -56,7 +56,7 @@ def backward(
     limit: float | None,
 ):
     """d_gate = dy * up * silu'(gate) and d_up = dy * silu(gate), each only if wanted."""
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    pypto.set_vec_tile_shapes(*tiles.vector())
     for row in pypto.loop(0, gate.shape[0], tiles.tile_m, name="rows", idx_name="row"):
         d_gate_tile, d_up_tile = swiglu_backward(
             fp32(row_tile(dy, row, tiles.tile_m)),

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-FORMAT = 1
+from swiglu_kit import ops
+from swiglu_kit.tile_files import Entry, read_entries, update, user_file
+
 Shape = Mapping[str, int]
 
 
@@ -43,48 +44,121 @@ class Tiles:
         """The buffer budget or alignment rule that these settings break, if any."""
         return None
 
+    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+        """Settings that are often fast for this kind of kernel, likeliest first. A search tries them early."""
+        return []
+
 
 T = TypeVar("T", bound=Tiles)
+Override = Callable[[int, Shape], Any]
+
+
+def bucket(shape: Shape) -> dict[str, int]:
+    """Rows count by powers of two, so that a kernel is compiled for few settings whatever the row counts."""
+    return {**shape, "m": next_power(shape["m"])}
 
 
 class TileTable(Generic[T]):
-    """The settings of one kernel, read from the `tiles.json` beside the module that declares the table."""
+    """The settings of one kernel, read from the `tiles.json` beside the module that declares the table.
+
+    For a built-in operator, an entry of the user's file comes first, at the shape that it was tuned for.
+    """
 
     def __init__(self, declared_in: str, backend: str, kernel: str, kind: type[T]) -> None:
         self.path = Path(declared_in).with_name("tiles.json")
-        self.backend, self.kernel, self.kind = backend, kernel, kind
-        self._forced: T | None = None
-        self._nearest = functools.lru_cache(maxsize=1024)(self._find_nearest)
+        self.operator, self.backend, self.kernel, self.kind = self.path.parent.name, backend, kernel, kind
+        self.built_in = Path(ops.__file__).parent.resolve() == self.path.parent.parent.resolve()
+        self._override: Override | None = None
+        self._chosen = functools.lru_cache(maxsize=1024)(self._choose)
 
     def choose(self, itemsize: int, **shape: int) -> T:
         """The stored settings of the nearest shape, fitted to this one."""
-        if self._forced is not None:
-            return self._forced
-        # Rows count by powers of two, so that a kernel is compiled for few settings whatever the row counts.
-        return self._nearest(itemsize, **{**shape, "m": next_power(shape["m"])})
+        if self._override is not None and (tiles := self._override(itemsize, shape)) is not None:
+            return tiles
+        return self._chosen(itemsize, **bucket(shape))
+
+    def _choose(self, itemsize: int, **shape: int) -> T:
+        return self.stored(itemsize, shape).fitted(shape, itemsize)
+
+    def forced(self, tiles: T) -> contextlib.AbstractContextManager[None]:
+        """Makes every call use exactly these settings."""
+        return self.overridden(lambda itemsize, shape: tiles)
 
     @contextlib.contextmanager
-    def forced(self, tiles: T) -> Iterator[None]:
-        """Makes every call use exactly these settings. It is process-wide, so autograd's threads see it too."""
-        previous, self._forced = self._forced, tiles
+    def overridden(self, override: Override) -> Iterator[None]:
+        """Asks `override(itemsize, shape)` first, unless it gives None. Process-wide, so autograd's threads see it."""
+        previous, self._override = self._override, override
         try:
             yield
         finally:
-            self._forced = previous
+            self._override = previous
 
-    def _find_nearest(self, itemsize: int, **shape: int) -> T:
-        def distance(entry: dict[str, Any]) -> float:
-            return sum(math.log2(max(size, 1) / entry["shape"][name]) ** 2 for name, size in shape.items())
+    def stored(self, itemsize: int, shape: Shape, *, user: bool = True) -> T:
+        """The settings that a shape gets, before they are fitted to it."""
+        shape = bucket(shape)
 
-        entries = [e for e in read_entries(self.path) if (e["backend"], e["kernel"]) == (self.backend, self.kernel)]
-        settings = min(entries, key=distance)["settings"] if entries else {}
-        return self.kind(**settings).fitted(shape, itemsize)
+        def distance(entry: Entry) -> float:
+            sizes = [(itemsize, entry.get("itemsize", 2)), *((shape[n], s) for n, s in bucket(entry["shape"]).items())]
+            return sum(math.log2(max(ours, 1) / theirs) ** 2 for ours, theirs in sizes)
+
+        found = self._entries(user_file(), shape) if user and self.built_in else []
+        found = [(entry, tiles) for entry, tiles in found if distance(entry) == 0] or self._entries(self.path, shape)
+        return min(found, key=lambda pair: distance(pair[0]))[1] if found else self.kind()
+
+    def store(self, path: Path, itemsize: int, shape: Shape, tiles: T, notes: Entry, seen: Sequence[Entry]) -> bool:
+        """Writes a shape's entry, unless a faster one has appeared since the caller read `seen`."""
+        new = {} if path == self.path else {"operator": self.operator}
+        new |= {"backend": self.backend, "kernel": self.kernel}
+        entry = new | {"shape": dict(shape), "itemsize": itemsize, "settings": dataclasses.asdict(tiles), **notes}
+        written = True
+
+        def change(entries: list[Entry]) -> list[Entry]:
+            nonlocal written
+            for index, old in enumerate(entries):
+                if self._owns(old, path) and _place(old) == _place(entry):
+                    written = old in seen or old.get("time_us", math.inf) >= entry["time_us"]
+                    return [*entries[:index], old | entry if written else old, *entries[index + 1 :]]
+            return [*entries, entry]
+
+        update(path, change)
+        self._chosen.cache_clear()
+        return written
+
+    def _owns(self, entry: Entry, path: Path) -> bool:
+        ours = (entry["backend"], entry["kernel"]) == (self.backend, self.kernel)
+        return ours and (path == self.path or entry.get("operator") == self.operator)
+
+    def _entries(self, path: Path, shape: Shape) -> list[tuple[Entry, T]]:
+        found: list[tuple[Entry, T]] = []
+        for number, entry in enumerate(read_entries(path), 1):
+            try:
+                if path != self.path and "operator" not in entry:
+                    raise ValueError('it has no "operator"')
+                if not self._owns(entry, path):
+                    continue
+                if set(entry["shape"]) != set(shape):
+                    raise ValueError(f"its shape must have the dimensions {', '.join(shape)}")
+                if any(_place(entry) == _place(other) for other, _ in found):
+                    raise ValueError("an earlier entry is for the same kernel and shape; delete one of them")
+                found.append((entry, self._parsed(entry)))
+            except ValueError as error:
+                raise ValueError(f"{path}, entry {number}: {error}") from None
+        return found
+
+    def _parsed(self, entry: Entry) -> T:
+        fields = {field.name: field for field in dataclasses.fields(self.kind)}
+        settings = {name: tuple(v) if isinstance(v, list) else v for name, v in entry["settings"].items()}
+        for name, value in settings.items():
+            if name not in fields:
+                raise ValueError(f"{self.kernel} has no setting {name!r}; its settings are {', '.join(fields)}")
+            known = [fields[name].default, *fields[name].metadata.get("choices", ())]
+            if type(value) not in map(type, known) or (type(value) is int and value < 1 and value not in known):
+                raise ValueError(f"{name} cannot be {value!r}; it takes values such as {known[0]!r}")
+        tiles, itemsize = self.kind(**settings), entry.get("itemsize", 2)
+        if rule := tiles.fitted(bucket(entry["shape"]), itemsize).broken_rule(itemsize):
+            raise ValueError(rule)
+        return tiles
 
 
-def read_entries(path: Path) -> list[dict[str, Any]]:
-    if not path.exists():
-        return []
-    stored = json.loads(path.read_bytes())
-    if stored["format"] != FORMAT:
-        raise ValueError(f"{path} has format {stored['format']}, but this version of swiglu-kit reads format {FORMAT}")
-    return stored["entries"]
+def _place(entry: Entry) -> tuple[Shape, int]:
+    return bucket({"m": 1, **entry["shape"]}), entry.get("itemsize", 2)

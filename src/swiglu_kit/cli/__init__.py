@@ -2,7 +2,7 @@
 
 import typer
 
-from swiglu_kit.cli import measure
+from swiglu_kit.cli import measure, tune
 
 app = typer.Typer(
     help="SwiGLU operators for Ascend NPUs and NVIDIA GPUs.",
@@ -12,3 +12,4 @@ app = typer.Typer(
 )
 app.command()(measure.check)
 app.command()(measure.bench)
+app.command()(tune.tune)

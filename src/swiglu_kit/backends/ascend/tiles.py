@@ -7,18 +7,26 @@ from swiglu_kit.backends.ascend import chip
 from swiglu_kit.tiles import Shape, Tiles, fixed, next_power, powers, tunable
 
 _MERGES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_ROWS = (*powers(16, 256), 384, 512, 768, *powers(1024, 8192))
+_ROOMY = chip.UB_BYTES // (6 * 4)  # elements of a tile that fits UB six times in FP32
 
 
 @dataclass(frozen=True)
 class VectorTiles(Tiles):
     """For a kernel that loops over rows and works on the vector cores."""
 
-    tile_m: int = tunable(512, powers(16, 8192), "rows per loop iteration; a tail costs as much as a full tile")
+    tile_m: int = tunable(512, _ROWS, "rows per loop iteration; a tail costs as much as a full tile")
     vec_m: int = tunable(32, powers(1, 128), "rows of a vector tile, whose FP32 temporaries must fit UB")
     vec_n: int = tunable(256, powers(64, 8192), "columns of a vector tile; long rows make long bursts to memory")
     vec_nbuffer: int = tunable(2, _MERGES, "vector tiles per task: one's load overlaps another's arithmetic")
     stitch: int = fixed(128, "loop iterations scheduled together; each batch ends in a barrier, and needs workspace")
     schedule: int = fixed(3, "PyPTO's L2-affine and fair dispatch; the cost model has no cache to judge it by")
+
+    def vector(self, crowded: bool = False) -> tuple[int, int]:
+        """The arguments of `pypto.set_vec_tile_shapes`: half the tile for a path with more temporaries alive."""
+        if not crowded or self.vec_m * self.vec_n <= _ROOMY:
+            return self.vec_m, self.vec_n
+        return (self.vec_m // 2, self.vec_n) if self.vec_m > 1 else (1, self.vec_n // 2)
 
     def pass_options(self) -> dict[str, Any]:
         return {"vec_nbuffer_setting": {-1: self.vec_nbuffer}}
@@ -39,22 +47,26 @@ class VectorTiles(Tiles):
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         return replace(self, tile_m=min(self.tile_m, max(16, next_power(shape["m"]))))
 
+    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+        return [replace(self, vec_m=32, vec_n=256, vec_nbuffer=merged) for merged in (8, 2)]
+
 
 @dataclass(frozen=True)
 class CubeTiles(VectorTiles):
     """For a kernel with matmuls of [m, k] by [k, n]. Here m, k and n are the matmul's axes, not the operator's."""
 
     l0_m: int = tunable(128, powers(16, 128), "L0 tile; past 128 the cost model prices the cube above its real rate")
-    l0_k: int = tunable(128, powers(16, 512), "L0 tile; it fits L0A and L0B twice, so that loads overlap the cube")
-    l0_n: int = tunable(128, powers(16, 256), "L0 tile; its FP32 accumulator fits L0C twice")
-    l1_m: int = tunable(128, powers(16, 512), "L1 tile; larger tiles load each operand less often")
-    l1_k: int = tunable(256, powers(32, 4096), "L1 tile; each load has a fixed latency, so few long ones win")
-    l1_n: int = tunable(128, powers(16, 512), "L1 tile; larger tiles load each operand less often")
+    l0_k: int = tunable(128, powers(16, 128), "L0 tile; it fits L0A and L0B twice, so that loads overlap the cube")
+    l0_n: int = tunable(128, powers(16, 128), "L0 tile; its FP32 accumulator fits L0C twice")
+    l1_k: int = tunable(
+        256, powers(32, 8192), "depth of an L1 tile; each load has a fixed latency, so few long ones win"
+    )
     l1_reuse: int = tunable(2, _MERGES, "cube tiles per task that share an operand in L1")
+    l1_n: int = fixed(128, "unused: PyPTO loads L1 by the L0 tile's m and n")
 
     def cube(self) -> tuple[list[int], list[int], list[int]]:
-        """The arguments of `pypto.set_cube_tile_shapes`."""
-        return [self.l0_m, self.l1_m], [self.l0_k, self.l1_k], [self.l0_n, self.l1_n]
+        """The arguments of `pypto.set_cube_tile_shapes`. PyPTO loads L1 by the L0 tile's m and n in any case."""
+        return [self.l0_m, self.l0_m], [self.l0_k, self.l1_k], [self.l0_n, self.l0_n]
 
     def pass_options(self) -> dict[str, Any]:
         return {**super().pass_options(), "cube_l1_reuse_setting": {-1: self.l1_reuse}}
@@ -63,20 +75,32 @@ class CubeTiles(VectorTiles):
         # The cost model charges no buffer stalls, so a tile that cannot be double-buffered would look too good.
         return {
             **super().buffer_use(itemsize),
-            "L1": ((self.l1_m + self.l1_n) * self.l1_k * itemsize, chip.L1_BYTES),
+            "L1": ((self.l0_m + self.l0_n) * self.l1_k * itemsize, chip.L1_BYTES),
             "L0A (two tiles)": (2 * self.l0_m * self.l0_k * itemsize, chip.L0A_BYTES),
             "L0B (two tiles)": (2 * self.l0_n * self.l0_k * itemsize, chip.L0B_BYTES),
             "L0C (two tiles)": (2 * self.l0_m * self.l0_n * 4, chip.L0C_BYTES),
         }
 
     def broken_rule(self, itemsize: int) -> str | None:
-        for axis, (l0, l1) in zip("mkn", self.cube(), strict=True):
-            if l1 % l0:
-                return f"l1_{axis}={l1} is not a multiple of l0_{axis}={l0}"
-        return super().broken_rule(itemsize)
+        if self.l1_k % self.l0_k:
+            return f"l1_k={self.l1_k} is not a multiple of l0_k={self.l0_k}"
+        # The model prices a matmul by its two shorter sides, which is the cube's true rate when the longest is 128.
+        too_long = max(self.l0_m, self.l0_k, self.l0_n) > 128
+        return super().broken_rule(itemsize) or (
+            "an L0 tile has a side over 128, which the cost model runs faster than the cube can" if too_long else None
+        )
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
-        # Stored settings are for elements of at most two bytes: FP32 fills the same buffers at half the depth.
-        shrink = 2 if itemsize == 4 else 1
-        depth = {"l0_k": max(16, self.l0_k // shrink), "l1_k": max(16, self.l1_k // shrink)}
-        return replace(super().fitted(shape, itemsize), **depth)
+        tiles = super().fitted(shape, itemsize)
+        # Settings made for 16-bit elements: FP32 fills the same buffers at half the depth.
+        if itemsize == 4 and tiles.broken_rule(itemsize):
+            return replace(tiles, l0_k=max(16, self.l0_k // 2), l1_k=max(16, self.l1_k // 2))
+        return tiles
+
+    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+        # A load's latency outweighs its bytes, so deep L1 tiles win, shared by as many cube tiles as cores allow.
+        l0_m = min(128, max(16, next_power(shape["m"])))
+        cube = replace(self, l0_m=l0_m, l0_k=min(128, 256 // itemsize), l0_n=128, l1_k=1024 // itemsize)
+        if shape["m"] <= 128:
+            return [replace(cube, l0_n=n, l1_k=k // itemsize, l1_reuse=1) for n, k in ((128, 2048), (64, 4096))]
+        return [replace(cube, l1_reuse=reuse) for reuse in (16, 4)]

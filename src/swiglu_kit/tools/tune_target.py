@@ -1,0 +1,94 @@
+"""One kernel at one shape as the tuner sees it: something to time and to check with other tile settings."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from swiglu_kit.backends import ascend
+from swiglu_kit.backends.ascend import simulator
+from swiglu_kit.cases import Variant
+from swiglu_kit.tiles import Shape, Tiles, TileTable, bucket
+from swiglu_kit.tools import check
+from swiglu_kit.tools.trial import Trial
+
+
+@dataclass(frozen=True)
+class Target:
+    trial: Trial
+    pass_: str
+    table: TileTable
+    shape: Shape  # as the launcher asks the table, which need not be the operator's
+    itemsize: int
+
+    def using(self, tiles: Tiles) -> contextlib.AbstractContextManager[None]:
+        """An operator may use one table at two shapes, so only this shape gets the settings."""
+        place = self.itemsize, bucket(self.shape)
+        return self.table.overridden(lambda itemsize, shape: tiles if (itemsize, bucket(shape)) == place else None)
+
+    def timer(self, tiles: Tiles, timeout_s: float | None = None) -> Callable[[], float]:
+        """What times these settings. In the simulator it may run on another thread, beside others."""
+        if check.simulated(self.trial):
+            launches = self._launches(tiles, check.DEFAULT)
+            return lambda: sum(simulator.time_us(launch, timeout_s) for launch in launches)
+        return functools.partial(self._measured_us, tiles)
+
+    def _measured_us(self, tiles: Tiles) -> float:
+        with self.using(tiles):
+            return check.measured_us(self.trial, self.pass_, self.trial.ours())
+
+    def _launches(self, tiles: Tiles, variant: Variant) -> list[ascend.Launch]:
+        with self.using(tiles):
+            launches = _dry_run(self.trial, self.pass_, variant)
+        # A launcher that derives its own settings from the table's leaves no mark, so then the whole pass counts.
+        return [launch for launch in launches if launch.tiles is tiles] or launches
+
+    def fault(self, tiles: Tiles) -> str | None:
+        """Why these settings must not be stored: any variant of the pass misses its golden, or cannot run."""
+        simulated = check.simulated(self.trial)
+        for variant in (variant for pass_, variant in check.runs(self.trial) if pass_ == self.pass_):
+            try:
+                with self.using(tiles), ascend.record() if simulated else contextlib.nullcontext():
+                    verdicts = self.trial.check(self.pass_, **variant.keywords)
+                for launch in self._launches(tiles, variant) if simulated and variant is not check.DEFAULT else ():
+                    simulator.time_us(launch)
+            except Exception as error:
+                return reason(error)
+            for verdict in verdicts:
+                if not verdict.passed:
+                    return (
+                        f"{verdict.name} is off by {verdict.error:.2g} ({verdict.metric}), past {verdict.allowed:.2g}"
+                    )
+        return None
+
+
+def reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _dry_run(
+    trial: Trial, pass_: str, variant: Variant, started: Callable[[], None] = lambda: None
+) -> list[ascend.Launch]:
+    """A pass's PyPTO launches, none of which runs. Other backends' kernels do."""
+    function = trial.ours(**variant.keywords)
+    with ascend.record(compute=False) as launches:
+        run = trial.start_backward(function) if pass_ == "backward" else functools.partial(trial.forward, function)
+        launches.clear()
+        started()
+        run()
+    return launches
+
+
+def targets(trial: Trial) -> list[Target]:
+    """Each table and shape that a plain call of the operator asks for."""
+    asked: list[tuple[TileTable, int, Shape]] = []
+    found: dict[object, Target] = {}
+    with contextlib.ExitStack() as stack:
+        for table in trial.cases.tables:
+            stack.enter_context(table.overridden(functools.partial(lambda *call: asked.append(call), table)))
+        for pass_ in trial.cases.passes:
+            _dry_run(trial, pass_, check.DEFAULT, asked.clear)
+            for table, itemsize, shape in asked:
+                place = table, itemsize, tuple(bucket(shape).items())
+                found.setdefault(place, Target(trial, pass_, table, shape, itemsize))
+    return list(found.values())
