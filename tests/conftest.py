@@ -1,11 +1,13 @@
 """Where tests run: every backend that this host has. With no GPU, Triton runs in its interpreter."""
 
+import gc
 import importlib.util
 import os
 from dataclasses import dataclass
 
 import pytest
 import torch
+from filelock import FileLock
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton kernels are imported
@@ -68,3 +70,15 @@ def numbers_only():
 def _poisoned_outputs():
     with outputs.poisoned():
         yield
+
+
+@pytest.fixture
+def whole_device(accelerator, tmp_path_factory):
+    """For tests that take up to 25 GB: they run one at a time across pytest's workers, and give the memory back."""
+    module = torch.get_device_module(accelerator.device)
+    if module.get_device_properties(accelerator.device).total_memory < 30 << 30:
+        pytest.skip("needs 30 GB of device memory")
+    with FileLock(tmp_path_factory.getbasetemp().parent / "whole-device.lock"):
+        yield accelerator
+        gc.collect()
+        module.empty_cache()

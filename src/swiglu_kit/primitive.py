@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -36,6 +37,8 @@ def primitive(
         differentiable = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def call(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(name, arguments)
         if torch.compiler.is_compiling() or _observed():
             return registered(*arguments)
         needs_grad = False
@@ -47,6 +50,15 @@ def primitive(
         return (differentiable if needs_grad and torch.is_grad_enabled() else compute)(*arguments)
 
     return call
+
+
+def _refuse_tangents(name: str, arguments: tuple[Any, ...]) -> None:
+    """A kernel drops its inputs' tangents, which PyTorch would read as a derivative of zero."""
+    # Inside nested torch.func transforms a tangent cannot be seen.
+    if torch._C._are_functorch_transforms_active() or any(
+        isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None for argument in arguments
+    ):
+        raise NotImplementedError(f"{name} has no forward-mode derivative; use backward() or torch.autograd.grad")
 
 
 def _observed() -> bool:
