@@ -12,8 +12,8 @@ else ifeq ($(STACK),cuda)
 PACKAGES := -e '.[cuda]'
 else
 PACKAGES := torch==2.13.0 -e '.[ascend]'
-# For Triton's interpreter and compiler. A CUDA build of torch brings its own Triton.
-TEST_TRITON := $(BIN)/pip show -q triton 2>/dev/null || $(BIN)/pip install -q triton==3.6.0
+# For Triton's compiler, and its interpreter, which fails on NumPy 2.4. A CUDA build of torch brings its own Triton.
+TEST_TRITON := $(BIN)/pip show -q triton 2>/dev/null || $(BIN)/pip install -q triton==3.6.0 'numpy<2.4'
 endif
 
 .PHONY: run test lint

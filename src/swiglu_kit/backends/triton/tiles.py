@@ -1,7 +1,7 @@
 """The settings that Triton kernels share."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from swiglu_kit.tiles import Shape, Tiles, next_power, powers, tunable
 
@@ -16,3 +16,49 @@ class ElementwiseTiles(Tiles):
         # Narrow rows: the same elements per program, from more rows.
         block_n = min(self.block_n, next_power(shape["n"]))
         return replace(self, block_m=self.block_m * self.block_n // block_n, block_n=block_n)
+
+
+@dataclass(frozen=True)
+class MatmulTiles(Tiles):
+    """For a kernel that multiplies [m, k] tokens by `weights` matrices of [k, n] at once."""
+
+    block_m: int = tunable(128, powers(16, 256), "tokens per block")
+    block_n: int = tunable(64, powers(16, 256), "columns of each weight per block; each has its own accumulator")
+    block_k: int = tunable(64, powers(32, 512), "depth of one load")
+    warps: int = tunable(4, (4, 8), "warps per program; a thread has registers for 128 accumulators")
+    stages: int = tunable(3, (2, 3, 4, 5, 6, 8), "loads in flight, which shared memory must hold")
+    programs: int = tunable(
+        2, (0, 1, 2, 3), "per multiprocessor, or 0 for one per block; two overlap dots and epilogue"
+    )
+    group: int = tunable(8, powers(1, 32), "row blocks that cross the columns together and share L2")
+    store_stages: int = tunable(2, (1, 2), "2 lets a block's store overlap the next block, from a buffer of its own")
+
+    weights: ClassVar[int] = 2
+
+    def shared_bytes(self, itemsize: int) -> int:
+        """The loads in flight, and two blocks on their way in or out."""
+        stage = (self.block_m + self.weights * self.block_n) * self.block_k
+        return (self.stages * stage + 2 * self.block_m * self.block_n) * itemsize
+
+    def broken_rule(self, itemsize: int) -> str | None:
+        if (accumulators := self.weights * self.block_m * self.block_n // (32 * self.warps)) > 128:
+            return f"a thread would hold {accumulators} accumulators, and has registers for 128"
+        return None
+
+    def fitted(self, shape: Shape, itemsize: int) -> Any:
+        tiles = replace(self, block_m=min(self.block_m, max(16, next_power(shape["m"]))))
+        if itemsize == 4:  # without TF32 the products run on scalar units, whose operands take registers too
+            return replace(tiles, block_m=min(tiles.block_m, 64), block_n=64, block_k=32, warps=8, stages=3)
+        return tiles
+
+    def within(self, shared_bytes: int, itemsize: int) -> Any:
+        """These settings for a card with less shared memory than they were tuned on."""
+        tiles = self
+        while tiles.shared_bytes(itemsize) > shared_bytes:
+            if tiles.stages > 3:
+                tiles = replace(tiles, stages=tiles.stages - 1)
+            elif tiles.block_k > 32:
+                tiles = replace(tiles, block_k=tiles.block_k // 2)
+            else:
+                tiles = replace(tiles, block_m=tiles.block_m // 2)
+        return tiles

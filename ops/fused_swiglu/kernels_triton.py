@@ -1,0 +1,176 @@
+"""Fused SwiGLU in Triton: the forward, and the activation's backward from saved or recomputed gate and up.
+
+The two kernels with matmuls are persistent, and reach their matrices through tensor descriptors. Weights are the left
+operand of their dots, so a block is held as [block_n, block_m]: few tokens then waste no rows of the matrix unit.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from swiglu_kit.atoms.blocks_triton import (
+    grouped_block,
+    load_block,
+    load_column,
+    load_weights,
+    store_block,
+    store_transposed,
+)
+from swiglu_kit.atoms.swiglu_triton import for_backward, swiglu, swiglu_backward
+
+
+@triton.jit
+def _project(
+    x: tensor,
+    w_gate: tensor,
+    w_up: tensor,
+    b_gate: tensor,
+    b_up: tensor,
+    row: tensor,
+    column: tensor,
+    k: tensor,
+    n: tensor,
+    k_major: constexpr,
+    precision: constexpr,
+    block_n: constexpr,
+) -> tuple[tensor, tensor]:
+    """One block each of (x @ w_gate + b_gate).T and (x @ w_up + b_up).T, from one read of x."""
+    block_m: constexpr = x.block_shape[0]
+    block_k: constexpr = x.block_shape[1]
+    columns = column + tl.arange(0, block_n)
+    gate_bias, up_bias = load_column(b_gate, columns, n), load_column(b_up, columns, n)
+    gate = tl.zeros((block_n, block_m), tl.float32)
+    up = tl.zeros((block_n, block_m), tl.float32)
+    for depth in range(0, k, block_k):
+        tokens = x.load([row, depth]).T
+        gate = tl.dot(load_weights(w_gate, depth, column, k_major), tokens, gate, input_precision=precision)
+        up = tl.dot(load_weights(w_up, depth, column, k_major), tokens, up, input_precision=precision)
+    if b_gate is not None:
+        gate += gate_bias
+    if b_up is not None:
+        up += up_bias
+    return gate, up
+
+
+@triton.jit(do_not_specialize=["m"])
+def forward(
+    x: tensor,
+    w_gate: tensor,
+    w_up: tensor,
+    b_gate: tensor,
+    b_up: tensor,
+    m: tensor,
+    k: tensor,
+    n: tensor,
+    y: tensor,
+    saved_gate: tensor,
+    saved_up: tensor,
+    limit: tensor,
+    variant: constexpr,
+    k_major: constexpr,
+    precision: constexpr,
+    group: constexpr,
+    store_stages: constexpr,
+) -> None:
+    """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up). It also writes gate and up, unless those are None."""
+    block_m: constexpr = y.block_shape[0]
+    block_n: constexpr = y.block_shape[1]
+    blocks_m, blocks_n = tl.cdiv(m, block_m), tl.cdiv(n, block_n)
+    # Not flatten=True: with two accumulators, ptxas then waits for each matrix instruction before it issues the next.
+    for index in tl.range(tl.program_id(0), blocks_m * blocks_n, tl.num_programs(0), num_stages=store_stages):
+        i, j = grouped_block(index, blocks_m, blocks_n, group)
+        row, column = i * block_m, j * block_n
+        gate, up = _project(x, w_gate, w_up, b_gate, b_up, row, column, k, n, k_major, precision, block_n)
+        if saved_gate is not None:
+            kept_gate, kept_up = for_backward(gate, up, limit)
+            store_transposed(saved_gate, row, column, kept_gate)
+            store_transposed(saved_up, row, column, kept_up)
+        store_transposed(y, row, column, swiglu(gate, up, variant, limit))
+
+
+@triton.jit(do_not_specialize=["m"])
+def backward_recomputed(
+    x: tensor,
+    w_gate: tensor,
+    w_up: tensor,
+    b_gate: tensor,
+    b_up: tensor,
+    m: tensor,
+    k: tensor,
+    n: tensor,
+    dy: tensor,
+    d_gate: tensor,
+    d_up: tensor,
+    y: tensor,
+    sums: tensor,
+    limit: tensor,
+    k_major: constexpr,
+    precision: constexpr,
+    group: constexpr,
+    store_stages: constexpr,
+) -> None:
+    """d_gate and d_up straight from the accumulators of a second forward, and that forward's y unless it is None.
+
+    `sums`, unless None, is FP32 [row blocks, 2, n]: each block's share of db_gate and db_up.
+    """
+    block_m: constexpr = dy.block_shape[0]
+    block_n: constexpr = dy.block_shape[1]
+    blocks_m, blocks_n = tl.cdiv(m, block_m), tl.cdiv(n, block_n)
+    for index in tl.range(tl.program_id(0), blocks_m * blocks_n, tl.num_programs(0), num_stages=store_stages):
+        i, j = grouped_block(index, blocks_m, blocks_n, group)
+        row, column = i * block_m, j * block_n
+        gate, up = _project(x, w_gate, w_up, b_gate, b_up, row, column, k, n, k_major, precision, block_n)
+        if y is not None:
+            store_transposed(y, row, column, swiglu(gate, up, "A", limit))
+        d_gate_block, d_up_block = swiglu_backward(dy.load([row, column]).T.to(tl.float32), gate, up, limit)
+        store_transposed(d_gate, row, column, d_gate_block)
+        store_transposed(d_up, row, column, d_up_block)
+        if sums is not None:
+            _store_sums(sums, i, column + tl.arange(0, block_n), n, tl.sum(d_gate_block, 1), tl.sum(d_up_block, 1))
+
+
+@triton.jit
+def _store_sums(sums: tensor, i: tensor, columns: tensor, n: tensor, gate_sum: tensor, up_sum: tensor) -> None:
+    start = sums + i.to(tl.int64) * 2 * n + columns
+    tl.store(start, gate_sum, columns < n)
+    tl.store(start + n, up_sum, columns < n)
+
+
+@triton.jit(do_not_specialize=["m"])
+def backward_saved(
+    dy: tensor,
+    dy_strides: tl.tuple,
+    gate: tensor,
+    up: tensor,
+    d_gate: tensor,
+    d_up: tensor,
+    d_stride: tensor,
+    y: tensor,
+    y_stride: tensor,
+    sums: tensor,
+    m: tensor,
+    n: tensor,
+    limit: tensor,
+    block_m: constexpr,
+    block_n: constexpr,
+    steps: constexpr,
+) -> None:
+    """The same results from saved gate and up, which are contiguous. A program takes `steps` blocks of rows."""
+    i, j = grouped_block(tl.program_id(0), tl.cdiv(m, steps * block_m), tl.cdiv(n, block_n), 1)
+    columns = j * block_n + tl.arange(0, block_n)
+    gate_sum = tl.zeros((block_m, block_n), tl.float32)
+    up_sum = tl.zeros((block_m, block_n), tl.float32)
+    for step in range(steps):
+        rows = (i * steps + step) * block_m + tl.arange(0, block_m)
+        mask = (rows < m)[:, None] & (columns < n)[None, :]
+        dy_block = load_block(dy, dy_strides, rows, columns, mask).to(tl.float32)
+        gate_block = load_block(gate, (n, 1), rows, columns, mask).to(tl.float32)
+        up_block = load_block(up, (n, 1), rows, columns, mask).to(tl.float32)
+        d_gate_block, d_up_block = swiglu_backward(dy_block, gate_block, up_block, limit)
+        store_block(d_gate, d_stride, rows, columns, mask, d_gate_block)
+        store_block(d_up, d_stride, rows, columns, mask, d_up_block)
+        store_block(y, y_stride, rows, columns, mask, swiglu(gate_block, up_block, "A", limit))
+        gate_sum += d_gate_block
+        up_sum += d_up_block
+    if sums is not None:
+        _store_sums(sums, i, columns, n, tl.sum(gate_sum, 0), tl.sum(up_sum, 0))

@@ -1,0 +1,173 @@
+"""Launches the Triton kernels, and gives the backward's plain products to cuBLAS."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swiglu_kit import outputs
+from swiglu_kit.backends.triton.cublas import product
+from swiglu_kit.backends.triton.launch import (
+    card,
+    cdiv,
+    describable,
+    descriptor,
+    dot_precision,
+    launch,
+    padded_like,
+    padded_width,
+    row_major,
+    weight_descriptors,
+)
+from swiglu_kit.backends.triton.tiles import MatmulTiles
+from swiglu_kit.tiles import TileTable
+
+from . import Gradients, Operands, Saved, kernels_triton, limit_of_saved, tiles
+
+
+def _choose(table: TileTable[MatmulTiles], operands: Operands) -> MatmulTiles:
+    x, itemsize = operands.x, operands.x.itemsize
+    chosen = table.choose(itemsize, m=x.shape[0], k=x.shape[1], n=operands.w_gate.shape[1])
+    return chosen.within(card(x.device).shared_bytes, itemsize)
+
+
+def _project(kernel: Any, t: MatmulTiles, operands: Operands, matrices: tuple[Tensor | None, ...], *more: Any) -> None:
+    """Launches a kernel that computes gate and up, and reads or writes these describable [M, N] matrices."""
+    x, w_gate, w_up, b_gate, b_up = operands
+    (m, k), n = x.shape, w_gate.shape[1]
+    weights, k_major = weight_descriptors((w_gate, w_up), t.block_k, t.block_n)
+    blocks = cdiv(m, t.block_m) * cdiv(n, t.block_n)
+    programs = min(blocks, t.programs * card(x.device).multiprocessors or blocks)
+    launch(
+        kernel,
+        (programs,),
+        x.device,
+        descriptor(row_major(x), t.block_m, t.block_k),
+        *weights,
+        *(None if bias is None else bias.contiguous() for bias in (b_gate, b_up)),
+        *(m, k, n),
+        *(descriptor(matrix, t.block_m, t.block_n) for matrix in matrices),
+        *more,
+        *(k_major, dot_precision(x.dtype), t.group, t.store_stages),
+        num_warps=t.warps,
+        num_stages=t.stages,
+    )
+
+
+def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
+    targets = (y, *(saved or (None, None)))
+    written = tuple(target if target is None or describable(target) else padded_like(target) for target in targets)
+    table = tiles.TRITON_FORWARD if saved is None else tiles.TRITON_FORWARD_SAVING
+    _project(kernels_triton.forward, _choose(table, operands), operands, written, limit, variant)
+    for target, padded in zip(targets, written, strict=True):
+        if target is not None and padded is not None and padded is not target:
+            target.copy_(padded)
+
+
+def _activation_backward(
+    dy: Tensor,
+    operands: Operands,
+    saved: Saved | None,
+    d_out: Saved,
+    y: Tensor | None,
+    gradients: Gradients,
+    limit: float | None,
+) -> Tensor | None:
+    """Writes d_gate, d_up and, if given, y. If a db is wanted, it returns both in FP32, as [2, N]."""
+    m, n = dy.shape
+    summed = gradients.b_gate is not None or gradients.b_up is not None
+
+    def partial_sums(rows_each: int) -> Tensor | None:
+        return outputs.empty(dy, (cdiv(m, rows_each), 2, n), torch.float32) if summed else None
+
+    if saved is None:
+        matmul = _choose(tiles.TRITON_RECOMPUTED, operands)
+        sums = partial_sums(matmul.block_m)
+        _project(kernels_triton.backward_recomputed, matmul, operands, (row_major(dy), *d_out, y), sums, limit)
+    else:
+        t = tiles.TRITON_SAVED.choose(dy.itemsize, m=m, n=n)
+        steps = t.steps if summed else 1
+        sums = partial_sums(steps * t.block_m)
+        launch(
+            kernels_triton.backward_saved,
+            (cdiv(m, steps * t.block_m) * cdiv(n, t.block_n),),
+            dy.device,
+            *(dy, dy.stride(), saved[0].contiguous(), saved[1].contiguous()),
+            *(*d_out, d_out[0].stride(0), y, None if y is None else y.stride(0), sums),
+            *(m, n, limit_of_saved(limit, dy.dtype), t.block_m, t.block_n, steps),
+            num_warps=t.warps,
+        )
+    return None if sums is None else sums.sum(0)
+
+
+def _halves(like: Tensor, rows: int) -> tuple[Tensor, Saved]:
+    """Room for d_gate and d_up side by side, each describable."""
+    n = like.shape[1]
+    width = padded_width(n, like.itemsize)
+    both = outputs.empty(like, (rows, 2 * width))
+    return both, (both[:, :n], both[:, width : width + n])
+
+
+def _backward_apart(
+    dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gradients, y: Tensor | None, limit: float | None
+) -> Tensor | None:
+    x, w_gate, w_up, _, _ = operands
+    _, (d_gate, d_up) = _halves(dy, len(dy))
+    db = _activation_backward(dy, operands, saved, (d_gate, d_up), y, gradients, limit)
+    if gradients.x is not None:
+        product(d_gate, w_gate.T, gradients.x)
+        product(d_up, w_up.T, gradients.x, add=gradients.x)
+    for d_out, dw in (d_gate, gradients.w_gate), (d_up, gradients.w_up):
+        if dw is not None:
+            product(x.T, d_out, dw)
+    return db
+
+
+def _backward_merged(
+    dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gradients, y: Tensor | None, limit: float | None
+) -> Tensor | None:
+    """One product for dx and one for both dw, which costs copies of the weights' size but saves passes over rows.
+
+    A recomputing backward goes a chunk of rows at a time, so that d_gate and d_up never exist whole.
+    """
+    x, w_gate, w_up, _, _ = operands
+    (m, k), n = x.shape, dy.shape[1]
+    step = m if saved is not None else min(m, tiles.CHUNK_BYTES // (2 * n * x.itemsize))
+    step = cdiv(cdiv(m, cdiv(m, max(step, 4 * k))), 256) * 256  # even chunks of whole blocks, deep enough to pay for dw
+    d_both, (d_gate, d_up) = _halves(dy, min(step, m))
+    weights = None if gradients.x is None else torch.cat([w_gate.T, w_up.T])
+    dw = None if gradients.w_gate is None else outputs.empty(x, (2 * n, k), torch.float32)
+    db = None
+    for start in range(0, m, step):
+        rows = slice(start, start + step)
+        if m - start < len(d_both):
+            d_both, d_gate, d_up = d_both[: m - start], d_gate[: m - start], d_up[: m - start]
+        chunk, y_chunk = operands._replace(x=x[rows]), None if y is None else y[rows]
+        sums = _activation_backward(dy[rows], chunk, saved, (d_gate, d_up), y_chunk, gradients, limit)
+        db = sums if db is None else db + sums
+        if gradients.x is not None and weights is not None:
+            product(d_both, weights, gradients.x[rows])
+        if dw is not None:
+            product(d_both.T, chunk.x, dw, add=dw if start else None)
+    if dw is not None and gradients.w_gate is not None and gradients.w_up is not None:
+        gradients.w_gate.copy_(dw[:n].T)
+        gradients.w_up.copy_(dw[n:].T)
+    return db
+
+
+def backward(
+    dy: Tensor,
+    operands: Operands,
+    saved: Saved | None,
+    gradients: Gradients,
+    limit: float | None,
+    y: Tensor | None = None,
+) -> None:
+    """Also writes the forward's result again into `y`, a describable matrix, if one is given."""
+    m, n = dy.shape
+    both_or_neither = (gradients.w_gate is None) == (gradients.w_up is None)
+    merged = m > 4 * n and padded_width(n, dy.itemsize) == n and both_or_neither
+    db = (_backward_merged if merged else _backward_apart)(dy, operands, saved, gradients, y, limit)
+    for half, target in enumerate((gradients.b_gate, gradients.b_up)):
+        if db is not None and target is not None:
+            target.copy_(db[half])

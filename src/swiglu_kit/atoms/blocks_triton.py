@@ -1,0 +1,55 @@
+"""AT-20, tail blocks, in Triton: which block a program takes, and how it reads and writes one."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+
+@triton.jit
+def load_block(pointer: tensor, strides: tl.tuple, rows: tensor, columns: tensor, mask: tensor) -> tensor:
+    """A block of a strided matrix, zero outside the mask. Offsets are 64-bit: tensors pass 2^31 elements."""
+    offsets = rows.to(tl.int64)[:, None] * strides[0] + columns.to(tl.int64)[None, :] * strides[1]
+    return tl.load(pointer + offsets, mask, 0.0)
+
+
+@triton.jit
+def store_block(
+    pointer: tensor, row_stride: tensor, rows: tensor, columns: tensor, mask: tensor, block: tensor
+) -> None:
+    """Casts and writes a block of a row-major matrix, unless the pointer is None."""
+    if pointer is not None:
+        offsets = rows.to(tl.int64)[:, None] * row_stride + columns[None, :]
+        tl.store(pointer + offsets, block.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def grouped_block(index: tensor, blocks_m: tensor, blocks_n: tensor, group: constexpr) -> tuple[tensor, tensor]:
+    """Walks `group` row blocks at a time across the columns, so that programs running together share L2."""
+    first = index // (group * blocks_n) * group
+    height = tl.minimum(blocks_m - first, group)
+    within = index % (group * blocks_n)
+    return first + within % height, within // height
+
+
+@triton.jit
+def load_weights(weight: tensor, depth: tensor, column: tensor, k_major: constexpr) -> tensor:
+    """A [block_n, block_k] block through a descriptor of [N, K] if `k_major`, else of [K, N]."""
+    if k_major:
+        return weight.load([column, depth])
+    else:
+        return weight.load([depth, column]).T
+
+
+@triton.jit
+def load_column(vector: tensor, indices: tensor, size: tensor) -> tensor:
+    """Elements of a contiguous vector as an FP32 column, zero past its end or if it is None."""
+    if vector is None:
+        return 0.0
+    else:
+        return tl.load(vector + indices, indices < size, 0.0).to(tl.float32)[:, None]
+
+
+@triton.jit
+def store_transposed(matrix: tensor, row: tensor, column: tensor, block: tensor) -> None:
+    """Casts and writes a [block_n, block_m] block through a descriptor of [M, N]."""
+    matrix.store([row, column], block.to(matrix.dtype).T)
