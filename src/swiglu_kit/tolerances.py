@@ -65,7 +65,7 @@ def close(rtol: float | None, atol: float) -> Tolerance:
     def judge(c: Comparison) -> Verdict:
         relative = max(torch.finfo(c.got.dtype).eps, 1e-5) if rtol is None else rtol
         share = difference(c.got, c.want) / (atol + relative * _finite(c.want).abs())
-        return Verdict(c.name, f"share of {atol:g} + {relative:.2g}|golden|", largest(share), 1.0)
+        return Verdict(c.name, "share of tolerance", largest(share), 1.0)
 
     return judge
 
@@ -78,7 +78,7 @@ def last_place(c: Comparison) -> Verdict:
     # FP32's exp overflows near gate = -88, so results below 2^-100 have no agreed digits in BF16.
     size = _finite(c.want).abs().clamp(min=max(info.tiny, 2.0**-100))
     unit = torch.exp2(size.log2().floor()) * info.eps
-    return Verdict(c.name, "units in last place", largest(difference(c.got, c.want) / unit), 1.0)
+    return Verdict(c.name, "last-place units", largest(difference(c.got, c.want) / unit), 1.0)
 
 
 def l2_within(bound: float) -> Tolerance:

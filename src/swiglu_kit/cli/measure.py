@@ -23,6 +23,11 @@ def _running() -> Iterator[None]:
             yield
     except (BackendUnavailableError, ValueError) as error:
         options.refuse(str(error))
+    except RuntimeError as error:
+        # The CPU's allocator has no exception class of its own.
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        options.refuse("there is not enough memory for this shape; give a smaller one with --shape")
 
 
 def _finish(rows: list[Row], device: torch.device, as_json: bool, table: report.Layout) -> None:

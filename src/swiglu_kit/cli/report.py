@@ -1,20 +1,19 @@
 """Prints rows as a table or as JSON."""
 
 import importlib.metadata
+import itertools
 import json
 from collections.abc import Callable
 
 import torch
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.tools.rows import Row
 
 Layout = dict[str, Callable[[Row], str | Text]]
-_LEFT = ("kernel", "output", "metric", "result", "pass")
+_LEFT = ("kernel", "output", "metric", "pass")
 
 
 def _number(value: float | None, form: str, suffix: str = "") -> str:
@@ -30,9 +29,9 @@ CHECK: Layout = {
     "output": lambda row: row.output or "",
     "metric": lambda row: row.metric or "",
     "error": lambda row: _number(row.error, ".2g"),
-    "tolerance": lambda row: _number(row.tolerance, ".2g"),
+    "allowed": lambda row: _number(row.tolerance, ".2g"),
     "µs": lambda row: _number(row.time_us, ".1f"),
-    "result": _result,
+    "": _result,
 }
 BENCH: Layout = {
     "pass": lambda row: row.span or "",
@@ -41,7 +40,7 @@ BENCH: Layout = {
     "vs best peer": lambda row: _number(row.speedup, ".2f", "×"),
     "peak MiB": lambda row: _number(row.peak_mib, ".0f"),
     "wall µs": lambda row: _number(row.wall_us, ".1f"),
-    "result": _result,
+    "": _result,
 }
 
 
@@ -59,31 +58,40 @@ def _host(backend: str, device: torch.device) -> str:
     return f"Backend {backend} ({', '.join(versions)}), {place}."
 
 
+def _aligned(rows: list[Row], layout: Layout, width: int) -> list[Text]:
+    """The heading and each row, indented. A Rich table has no rows that span it, for the operators' names."""
+    simulated = any(row.timing == "simulated" for row in rows)
+    columns = []
+    for title, cell in layout.items():
+        cells = [Text.assemble(cell(row)) for row in rows]
+        if any(cells):
+            cells.insert(0, Text.assemble(("simulated µs" if title == "µs" and simulated else title, "underline")))
+            longest = max(map(len, cells))
+            for each in cells:
+                each.align("left" if title in _LEFT else "right", longest)
+            columns.append(cells)
+    gap = Text("  " if sum(len(cells[0]) + 2 for cells in columns) <= width else " ")
+    lines = [gap + gap.join(cells) for cells in zip(*columns, strict=True)]
+    for line in lines:
+        line.rstrip()
+    return lines
+
+
 def show(rows: list[Row], device: torch.device, as_json: bool, layout: Layout) -> None:
     if as_json:
         print(json.dumps([row.as_json() for row in rows], indent=1))
         return
     console = Console(highlight=False, markup=False)
-    if not console.is_terminal:
-        console.width = 160
-    columns = {title: cell for title, cell in layout.items() if any(len(cell(row)) for row in rows)}
-    table = Table("operator", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    simulated = any(row.timing == "simulated" for row in rows)
-    for title in columns:
-        heading = "simulated µs" if title == "µs" and simulated else title
-        table.add_column(heading, justify="left" if title in _LEFT else "right", overflow="fold")
-    for index, row in enumerate(rows):
-        same = [(other.op, other.shape) == (row.op, row.shape) for other in rows[max(index - 2, 0) : index][::-1]]
-        shape = ",".join(f"{name}={size}" for name, size in row.shape.items())
-        if not same or not same[0]:
-            table.add_section()
-            alone = index + 1 == len(rows) or (rows[index + 1].op, rows[index + 1].shape) != (row.op, row.shape)
-            label = Text(row.op, "bold") + (Text(f"\n{shape}", "not bold") if alone else "")
-        else:
-            label = Text("" if same == [True, True] else shape)
-        table.add_row(label, *(cell(row) for cell in columns.values()))
-    console.print(_host(rows[0].backend, device))
-    console.print(table)
+    console.print(_host(rows[0].backend, device), soft_wrap=not console.is_terminal)
+    heading, *lines = _aligned(rows, layout, console.width)
+    console.print(Text("\n") + heading, soft_wrap=True)
+    for (op, shape), group in itertools.groupby(
+        zip(rows, lines, strict=True), lambda pair: (pair[0].op, pair[0].shape)
+    ):
+        console.print(Text.assemble((op, "bold"), " ", ",".join(f"{name}={size}" for name, size in shape.items())))
+        for _, line in group:
+            console.print(line, soft_wrap=True)
+    console.print()
     for row in rows:
         if row.note:
             console.print(f"{row.op}, {row.kernel}: {row.note}", soft_wrap=True)

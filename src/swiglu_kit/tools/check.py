@@ -65,7 +65,7 @@ class Timer:
             for row, future in self._pending if error is None else ():
                 try:
                     row.time_us, row.timing = future.result(), "simulated"
-                except KernelError as failure:
+                except (KernelError, TimeoutError) as failure:
                     row.passed, row.note = False, str(failure)
         finally:
             self._threads.shutdown(wait=False, cancel_futures=True)
@@ -88,7 +88,7 @@ def simulated_rows(trial: Trial, pass_: str, variant: Variant, timer: Timer) -> 
     default = variant is DEFAULT
     try:
         results, launches = recorded(trial, pass_, trial.ours(**variant.keywords))
-    except KernelError as failure:
+    except (KernelError, TimeoutError) as failure:
         return [Row.of(trial, pass_, variant.name or pass_, default, passed=False, note=str(failure))]
     verdicts = trial.verdicts(pass_, results)
     if not launches:

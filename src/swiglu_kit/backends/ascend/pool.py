@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import linecache
 import os
 import pickle
 import re
@@ -19,6 +20,8 @@ import torch
 
 from swiglu_kit.backends.ascend import calculator
 from swiglu_kit.errors import KernelError
+
+_LOGGED_LINES = 3  # the cause comes first; the rest are its callers giving up
 
 
 class _Worker:
@@ -73,7 +76,9 @@ class _Worker:
             with contextlib.suppress(BrokenPipeError):  # a dead worker is reported below
                 self.process.stdin.write(b"\n")
             if not select.select([self.process.stdout], [], [], timeout_s)[0]:
-                raise TimeoutError(f"kernel {kernel.name} did not finish in {timeout_s:g} s of simulation")
+                raise TimeoutError(
+                    f"kernel {kernel.name} did not finish in {timeout_s:g} s of simulation (SWIGLU_SIM_TIMEOUT)"
+                )
             reply = self.process.stdout.readline()
             if not reply:
                 log = (self.scratch / "log").read_text(errors="replace")
@@ -88,17 +93,21 @@ class _Worker:
 
 
 def _explain(folder: Path, status: int, sources: str) -> str:
-    """The first error, the kernel's line where there is one, and what the vendor's compiler logged."""
-    if (folder / "error").exists():
-        chain = pickle.loads((folder / "error").read_bytes())
-        lines = ["\n".join(line for line in chain[0][0].splitlines() if ".so(" not in line).strip()[:1000]]
-        places = [f"{file}:{line}" for _, frames in chain for file, line in frames if file.startswith(sources)]
-        lines += [f"at {place}" for place in places[:1]]
-    else:
-        lines = [f"it crashed with {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"]
+    """The first error, what the vendor's compiler logged first, and the lines of the kernel that led there."""
     log = (folder / "log").read_text(errors="replace")
-    logged = re.findall(r"^\[ERROR\].*?\]:? ?(?:\[[^\]]*\]:? ?)*(.*)$", log, re.MULTILINE)
-    return "\n".join(lines + list(dict.fromkeys(line[:400] for line in logged))[:6])
+    if (folder / "error").exists():
+        message, frames = pickle.loads((folder / "error").read_bytes())[0]  # the later ones are PyPTO's masks
+    else:
+        message = f"it crashed with {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
+        frames = re.findall(r'^  File "(.*)", line (\d+) in ', log, re.MULTILINE)[::-1]  # from faulthandler
+    lines = [line for line in message.splitlines() if not re.search(r"\) \[0x[0-9a-f]+\]", line)]  # C++ stack frames
+    logged = re.findall(r"^\[ERROR\] PYPTO\S* \S+ (?:\[[^\]]*\]:?)*(.*)$", log, re.MULTILINE)
+    lines += list(dict.fromkeys(logged))[:_LOGGED_LINES]
+    for file, number in frames:
+        if file.startswith(sources + os.sep) or file.endswith("_pypto.py"):
+            linecache.checkcache(file)
+            lines.append(f"at {file}:{number}: {linecache.getline(file, int(number)).strip()}")
+    return "\n  ".join(line.strip()[:500] for line in lines if line.strip())
 
 
 _idle: defaultdict[tuple[int, str], list[_Worker]] = defaultdict(list)

@@ -5,6 +5,7 @@ child for each job. A line on standard input starts the job in SCRATCH/job; the 
 """
 
 import ctypes
+import faulthandler
 import gc
 import importlib.util
 import inspect
@@ -58,6 +59,7 @@ def _serve(folder: Path) -> int:
     log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.enable(all_threads=False)  # a crash then logs the kernel's line
     try:
         _import_package(*pickle.loads(Path("package").read_bytes()))
         torch.save(_compute(torch.load("request", weights_only=False), folder), "result")
@@ -92,6 +94,7 @@ def main(scratch: Path, calculator: str) -> None:
         if (child := os.fork()) == 0:
             status = 1
             try:
+                replies.close()  # so that the caller sees at once if the worker dies
                 status = _serve(scratch / "job")
             finally:
                 os._exit(status)

@@ -1,0 +1,39 @@
+"""x and y are FP32 [M, N]. The tests find a failing line by its comment."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+import pypto
+from pypto import DYNAMIC, Tensor
+
+from swiglu_kit.atoms.rows_pypto import row_tile
+from swiglu_kit.backends.ascend.tiles import VectorTiles
+
+
+def _in_a_helper(tile):
+    return tile * {}["scale"]  # helper
+
+
+def _hang(mark):
+    Path(f"{mark}.new").write_text(f"{os.getpid()} {os.getppid()}")
+    os.rename(f"{mark}.new", mark)
+    time.sleep(3600)
+
+
+def double(x: Tensor([DYNAMIC, ...]), y: Tensor([DYNAMIC, ...]), tiles: VectorTiles, fault: str, mark: str):
+    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row"):
+        tile = row_tile(x, row, tiles.tile_m)
+        if fault == "python":
+            tile = pypto.silu(tile)  # python
+        if fault == "helper":
+            tile = _in_a_helper(tile)
+        if fault == "shapes":
+            tile = tile + pypto.view(x, [3, 5], [0, 0])  # shapes
+        if fault == "segfault":
+            ctypes.string_at(0)  # segfault
+        if fault == "hang":
+            _hang(mark)
+        y[row:, 0:] = tile * 2.0
