@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from swiglu_kit.atoms.blocks_triton import (
+    await_previous,
     grouped_block,
     load_block,
     load_column,
@@ -71,11 +72,13 @@ def forward(
     precision: constexpr,
     group: constexpr,
     store_stages: constexpr,
+    chained: constexpr,
 ) -> None:
     """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up). It also writes gate and up, unless those are None."""
     block_m: constexpr = y.block_shape[0]
     block_n: constexpr = y.block_shape[1]
     blocks_m, blocks_n = tl.cdiv(m, block_m), tl.cdiv(n, block_n)
+    await_previous(chained)
     # Not flatten=True: with two accumulators, ptxas then waits for each matrix instruction before it issues the next.
     for index in tl.range(tl.program_id(0), blocks_m * blocks_n, tl.num_programs(0), num_stages=store_stages):
         i, j = grouped_block(index, blocks_m, blocks_n, group)
@@ -108,6 +111,7 @@ def backward_recomputed(
     precision: constexpr,
     group: constexpr,
     store_stages: constexpr,
+    chained: constexpr,
 ) -> None:
     """d_gate and d_up straight from the accumulators of a second forward, and that forward's y unless it is None.
 
@@ -116,6 +120,7 @@ def backward_recomputed(
     block_m: constexpr = dy.block_shape[0]
     block_n: constexpr = dy.block_shape[1]
     blocks_m, blocks_n = tl.cdiv(m, block_m), tl.cdiv(n, block_n)
+    await_previous(chained)
     for index in tl.range(tl.program_id(0), blocks_m * blocks_n, tl.num_programs(0), num_stages=store_stages):
         i, j = grouped_block(index, blocks_m, blocks_n, group)
         row, column = i * block_m, j * block_n

@@ -14,31 +14,32 @@ from swiglu_kit.backends.triton.launch import (
     descriptor,
     dot_precision,
     launch,
-    padded_like,
+    launch_chained,
+    padded,
     padded_width,
     row_major,
     weight_descriptors,
 )
-from swiglu_kit.backends.triton.tiles import MatmulTiles
+from swiglu_kit.backends.triton.tiles import PersistentTiles
 from swiglu_kit.tiles import TileTable
 
 from . import Gradients, Operands, Saved, kernels_triton, limit_of_saved, tiles
 
 
-def _choose(table: TileTable[MatmulTiles], operands: Operands) -> MatmulTiles:
+def _choose(table: TileTable[PersistentTiles], operands: Operands) -> PersistentTiles:
     x, itemsize = operands.x, operands.x.itemsize
     chosen = table.choose(itemsize, m=x.shape[0], k=x.shape[1], n=operands.w_gate.shape[1])
     return chosen.within(card(x.device).shared_bytes, itemsize)
 
 
-def _project(kernel: Any, t: MatmulTiles, operands: Operands, matrices: tuple[Tensor | None, ...], *more: Any) -> None:
+def _project(kernel: Any, t: PersistentTiles, operands: Operands, matrices: tuple[Tensor | None, ...], *more: Any) -> None:
     """Launches a kernel that computes gate and up, and reads or writes these describable [M, N] matrices."""
     x, w_gate, w_up, b_gate, b_up = operands
     (m, k), n = x.shape, w_gate.shape[1]
     weights, k_major = weight_descriptors((w_gate, w_up), t.block_k, t.block_n)
     blocks = cdiv(m, t.block_m) * cdiv(n, t.block_n)
     programs = min(blocks, t.programs * card(x.device).multiprocessors or blocks)
-    launch(
+    launch_chained(
         kernel,
         (programs,),
         x.device,
@@ -56,12 +57,12 @@ def _project(kernel: Any, t: MatmulTiles, operands: Operands, matrices: tuple[Te
 
 def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
     targets = (y, *(saved or (None, None)))
-    written = tuple(target if target is None or describable(target) else padded_like(target) for target in targets)
+    written = tuple(target if target is None or describable(target) else padded(target, target.shape) for target in targets)
     table = tiles.TRITON_FORWARD if saved is None else tiles.TRITON_FORWARD_SAVING
     _project(kernels_triton.forward, _choose(table, operands), operands, written, limit, variant)
-    for target, padded in zip(targets, written, strict=True):
-        if target is not None and padded is not None and padded is not target:
-            target.copy_(padded)
+    for target, values in zip(targets, written, strict=True):
+        if target is not None and values is not None and values is not target:
+            target.copy_(values)
 
 
 def _activation_backward(
@@ -144,7 +145,7 @@ def _backward_merged(
             d_both, d_gate, d_up = d_both[: m - start], d_gate[: m - start], d_up[: m - start]
         chunk, y_chunk = operands._replace(x=x[rows]), None if y is None else y[rows]
         sums = _activation_backward(dy[rows], chunk, saved, (d_gate, d_up), y_chunk, gradients, limit)
-        db = sums if db is None else db + sums
+        db = sums if db is None or sums is None else db + sums
         if gradients.x is not None and weights is not None:
             product(d_both, weights, gradients.x[rows])
         if dw is not None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
-from swiglu_kit.backends.triton.tiles import ElementwiseTiles, MatmulTiles
+from swiglu_kit.backends.triton.tiles import ElementwiseTiles, PersistentTiles
 from swiglu_kit.tiles import Tiles, TileTable, powers, tunable
 
 
@@ -16,9 +16,9 @@ ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", CubeTiles)
 ASCEND_ACTIVATION = TileTable(__file__, "ascend", "backward_activation", VectorTiles)
 ASCEND_WEIGHTS = TileTable(__file__, "ascend", "backward_weights", CubeTiles)
 ASCEND_INPUT = TileTable(__file__, "ascend", "backward_input", CubeTiles)
-TRITON_FORWARD = TileTable(__file__, "triton", "forward", MatmulTiles)
-TRITON_FORWARD_SAVING = TileTable(__file__, "triton", "forward_saving", MatmulTiles)
-TRITON_RECOMPUTED = TileTable(__file__, "triton", "backward_recomputed", MatmulTiles)
+TRITON_FORWARD = TileTable(__file__, "triton", "forward", PersistentTiles)
+TRITON_FORWARD_SAVING = TileTable(__file__, "triton", "forward_saving", PersistentTiles)
+TRITON_RECOMPUTED = TileTable(__file__, "triton", "backward_recomputed", PersistentTiles)
 TRITON_SAVED = TileTable(__file__, "triton", "backward_saved", SummingTiles)
 # Fixed: what a recomputing backward holds of d_gate and d_up. Smaller chunks leave the GPU waiting for Python.
 CHUNK_BYTES = 128 << 20

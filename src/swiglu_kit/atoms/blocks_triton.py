@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
@@ -53,3 +54,20 @@ def load_column(vector: tensor, indices: tensor, size: tensor) -> tensor:
 def store_transposed(matrix: tensor, row: tensor, column: tensor, block: tensor) -> None:
     """Casts and writes a [block_n, block_m] block through a descriptor of [M, N]."""
     matrix.store([row, column], block.to(matrix.dtype).T)
+
+
+@triton.jit
+def await_previous(chained: constexpr) -> None:
+    """In a kernel started by `launch_chained`, this must come before any read or write of memory."""
+    if chained:
+        if chained == 1:
+            gdc_launch_dependents()
+        gdc_wait()
+        if chained == 2:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tensor) -> None:
+    """Starts bringing these addresses' cache lines into L2. It reads no values, so it may precede `await_previous`."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

@@ -33,6 +33,6 @@ def product(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None = None) -> Non
     widened = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
     with _fp32_partial_sums(a.dtype):
         if add is None:
-            torch.mm(a, b, out=out, **widened)  # type: ignore[call-overload]
+            torch.mm(a, b, out=out, **widened)
         else:
             torch.addmm(add, a, b, out=out, **widened)  # type: ignore[call-overload]

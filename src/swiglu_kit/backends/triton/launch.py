@@ -1,6 +1,8 @@
 """Launches Triton kernels, and describes the card and the operands to them."""
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from swiglu_kit import outputs
 
+MODE = [2]
 _ALIGNMENT = 16  # bytes, for a descriptor's base and row stride
 
 
@@ -22,7 +25,7 @@ class Card(NamedTuple):
 def card(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter: few multiprocessors, so that persistent programs take several blocks
         return Card(2, 227 * 1024, 0)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Card(found.multi_processor_count, found.shared_memory_per_block_optin, 10 * found.major + found.minor)
 
 
@@ -39,42 +42,50 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
         kernel[grid](*arguments, **options)
 
 
+def launch_chained(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
+    """On Hopper the kernel is set up while the one before it still runs. It passes its last argument to `await_previous`."""
+    chained = MODE[0] if card(device).capability >= 90 else 0
+    launch(kernel, grid, device, *arguments, chained, launch_pdl=bool(chained), **options)
+
+
 def dot_precision(dtype: torch.dtype) -> str:
     """FP32 inputs follow torch's TF32 setting."""
     return "ieee" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
 
 
-def describable(matrix: Tensor) -> bool:
-    """Whether a descriptor can address this matrix where it lies."""
-    row_stride, column_stride = matrix.stride()
-    aligned = (matrix.data_ptr() | row_stride * matrix.itemsize) % _ALIGNMENT == 0
-    return aligned and column_stride == 1 and row_stride >= matrix.shape[1]
+def describable(tensor: Tensor) -> bool:
+    """Whether a descriptor can address this matrix, or stack of matrices, where it lies."""
+    *outer, row_stride, column_stride = tensor.stride()
+    aligned = (tensor.data_ptr() | math.gcd(row_stride, *outer) * tensor.itemsize) % _ALIGNMENT == 0
+    return aligned and column_stride == 1 and row_stride >= tensor.shape[-1] and all(outer)
 
 
 def padded_width(width: int, itemsize: int) -> int:
     return cdiv(width * itemsize, _ALIGNMENT) * _ALIGNMENT // itemsize
 
 
-def padded_like(matrix: Tensor) -> Tensor:
-    """An unwritten describable matrix of the same shape."""
-    rows, width = matrix.shape
-    return outputs.empty(matrix, (rows, padded_width(width, matrix.itemsize)))[:, :width]
+def padded(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """An unwritten describable tensor."""
+    *rows, width = shape
+    full = padded_width(width, (dtype or like.dtype).itemsize)
+    tensor = outputs.empty(like, (*rows, full), dtype)
+    return tensor if full == width else tensor[..., :width]
 
 
-def row_major(matrix: Tensor) -> Tensor:
-    """The matrix, or a describable copy. One copy costs less than reading unaligned rows again for each block."""
-    return matrix if describable(matrix) else padded_like(matrix).copy_(matrix)
+def row_major(tensor: Tensor) -> Tensor:
+    """The tensor, or a describable copy. One copy costs less than reading unaligned rows again for each block."""
+    return tensor if describable(tensor) else padded(tensor, tensor.shape).copy_(tensor)
 
 
-def descriptor(matrix: Tensor | None, block_rows: int, block_columns: int) -> TensorDescriptor | None:
-    """Loads through it give zeros past the matrix's edges, and stores there are dropped."""
-    if matrix is None:
-        return None
-    return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), [block_rows, block_columns])
+def descriptor(tensor: Tensor | None, *block: int) -> TensorDescriptor | None:
+    """Loads through it give zeros past the tensor's edges, and stores there are dropped."""
+    return None if tensor is None else TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), list(block))
 
 
-def weight_descriptors(weights: tuple[Tensor, ...], block_k: int, block_n: int) -> tuple[list[Any], bool]:
-    """For [K, N] weights, read in place in either order, and whether they describe [N, K] as `nn.Linear` stores it."""
-    if weights[0].stride(0) == 1 and weights[0].stride(1) != 1:
-        return [descriptor(row_major(weight.T), block_n, block_k) for weight in weights], True
-    return [descriptor(row_major(weight), block_k, block_n) for weight in weights], False
+def weight_descriptors(weights: Sequence[Tensor], block_k: int, block_n: int) -> tuple[list[Any], bool]:
+    """For [..., K, N] weights, read in place in either order, and whether they describe them K-major, as [..., N, K]."""
+    *stack, depth_stride, column_stride = weights[0].stride()
+    one_each = [1] * len(stack)
+    if depth_stride == 1 and column_stride != 1:
+        return [descriptor(row_major(weight.mT), *one_each, block_n, block_k) for weight in weights], True
+    return [descriptor(row_major(weight), *one_each, block_k, block_n) for weight in weights], False

@@ -19,6 +19,17 @@ class ElementwiseTiles(Tiles):
 
 
 @dataclass(frozen=True)
+class TokenTiles(Tiles):
+    """For a kernel with one program per token."""
+
+    block: int = tunable(2048, powers(512, 16384), "columns held in registers; a wider row's rest is read twice")
+    warps: int = tunable(4, (2, 4, 8, 16), "warps per program; few tokens need many to fill the card")
+
+    def fitted(self, shape: Shape, itemsize: int) -> Any:
+        return replace(self, block=min(self.block, next_power(shape["n"])))
+
+
+@dataclass(frozen=True)
 class MatmulTiles(Tiles):
     """For a kernel that multiplies [m, k] tokens by `weights` matrices of [k, n] at once."""
 
@@ -27,11 +38,7 @@ class MatmulTiles(Tiles):
     block_k: int = tunable(64, powers(32, 512), "depth of one load")
     warps: int = tunable(4, (4, 8), "warps per program; a thread has registers for 128 accumulators")
     stages: int = tunable(3, (2, 3, 4, 5, 6, 8), "loads in flight, which shared memory must hold")
-    programs: int = tunable(
-        2, (0, 1, 2, 3), "per multiprocessor, or 0 for one per block; two overlap dots and epilogue"
-    )
     group: int = tunable(8, powers(1, 32), "row blocks that cross the columns together and share L2")
-    store_stages: int = tunable(2, (1, 2), "2 lets a block's store overlap the next block, from a buffer of its own")
 
     weights: ClassVar[int] = 2
 
@@ -62,3 +69,21 @@ class MatmulTiles(Tiles):
             else:
                 tiles = replace(tiles, block_m=tiles.block_m // 2)
         return tiles
+
+
+@dataclass(frozen=True)
+class PersistentTiles(MatmulTiles):
+    """For such a kernel whose programs each take block after block."""
+
+    programs: int = tunable(2, (0, 1, 2, 3), "per multiprocessor (two overlap dots and epilogue), or 0: one per block")
+    store_stages: int = tunable(2, (1, 2), "2 lets a block's store overlap the next block, from a buffer of its own")
+
+
+@dataclass(frozen=True)
+class LinearTiles(MatmulTiles):
+    """For one projection."""
+
+    programs: int = tunable(2, (1, 2, 3, 4), "per multiprocessor, which a kernel that may split K splits it to reach")
+    ahead: int = tunable(0, (0, *powers(256, 2048)), "depth of weights fetched into L2 while the kernel before runs")
+
+    weights: ClassVar[int] = 1

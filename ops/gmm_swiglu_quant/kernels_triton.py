@@ -1,0 +1,160 @@
+"""The MXFP8 grouped matmul with SwiGLU and per-token INT8, in Triton.
+
+Hopper's matrix unit takes no block scales, and its FP8 dot keeps too few bits. So the tokens are decoded to BF16 once,
+and each block of weights in registers on its way into a dot. Both decodes are exact.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from swiglu_kit.atoms.blocks_triton import await_previous, grouped_block, store_block
+from swiglu_kit.atoms.quant_triton import INTERPRETED, decode_e4m3, decode_e8m0, quantize_row
+from swiglu_kit.atoms.swiglu_triton import swiglu
+
+
+@triton.jit
+def decode_tokens(
+    x: tensor,
+    x_strides: tl.tuple,
+    x_scale: tensor,
+    scale_strides: tl.tuple,
+    decoded: tensor,
+    k: tensor,
+    blocks: constexpr,
+    capability: constexpr,
+    chained: constexpr,
+) -> None:
+    """decoded = x * x_scale. A program takes `blocks` blocks of 32 values of one token."""
+    parts = tl.cdiv(k, blocks * 32)
+    row = (tl.program_id(0) // parts).to(tl.int64)
+    block = (tl.program_id(0) % parts * blocks + tl.arange(0, blocks)[:, None]).to(tl.int64)
+    depth, mask = block * 32 + tl.arange(0, 32)[None, :], block * 32 < k
+    await_previous(chained)
+    codes = tl.load(x + row * x_strides[0] + depth * x_strides[1], mask, 0)
+    scale_offsets = row * scale_strides[0] + block // 2 * scale_strides[1] + block % 2 * scale_strides[2]
+    values = decode_e4m3(codes, capability) * decode_e8m0(tl.load(x_scale + scale_offsets, mask, 0))
+    tl.store(decoded + row * k + depth, values.to(decoded.dtype.element_ty), mask)
+
+
+@triton.jit
+def _larger(a: tensor, b: tensor) -> tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _group_ends(group_list: tensor, experts: tensor, count: tensor, m: tensor, cumsum: constexpr) -> tensor:
+    """The row at which each of these experts' group ends: never decreasing and within [0, m], whatever the list holds."""
+    entries = tl.load(group_list + experts, (experts >= 0) & (experts < count), 0).to(tl.int64)
+    entries = tl.minimum(tl.maximum(entries, 0), m)
+    if cumsum:
+        return tl.associative_scan(entries.to(tl.int32), 0, _larger)
+    else:
+        return tl.minimum(tl.cumsum(entries, 0), m).to(tl.int32)
+
+
+@triton.jit
+def _weights(
+    codes: tensor,
+    scales: tensor,
+    expert: tensor,
+    depth: tensor,
+    column: tensor,
+    k_major: constexpr,
+    capability: constexpr,
+) -> tensor:
+    """A [block_n, block_k] block of one expert's weights, scaled, in FP32."""
+    block_n: constexpr = scales.block_shape[2] // 2
+    pairs: constexpr = scales.block_shape[1]
+    if k_major:
+        block = codes.load([expert, column, depth]).reshape(block_n, pairs * 64)
+    else:
+        block = codes.load([expert, depth, column]).reshape(pairs * 64, block_n).T
+    scale = scales.load([expert, depth // 64, 2 * column]).reshape(pairs, block_n, 2).permute(1, 0, 2)
+    scale = decode_e8m0(scale).reshape(block_n, 2 * pairs, 1).broadcast_to(block_n, 2 * pairs, 32)
+    return decode_e4m3(block, capability) * scale.reshape(block_n, pairs * 64)
+
+
+@triton.jit(do_not_specialize=["m"])
+def grouped_swiglu(
+    x: tensor,
+    w_gate: tensor,
+    w_up: tensor,
+    gate_scale: tensor,
+    up_scale: tensor,
+    group_list: tensor,
+    hidden: tensor,
+    count: tensor,
+    m: tensor,
+    k: tensor,
+    n: tensor,
+    limit: tensor,
+    cumsum: constexpr,
+    k_major: constexpr,
+    slots: constexpr,
+    group: constexpr,
+    capability: constexpr,
+    chained: constexpr,
+) -> None:
+    """hidden = silu(x @ w_gate[e]) * (x @ w_up[e]) on the rows of each expert e. `slots` is at least their `count`.
+
+    The grid has room for any routing. A program finds the expert of its row block, or that there is none.
+    """
+    block_m: constexpr = x.block_shape[0]
+    block_k: constexpr = x.block_shape[1]
+    block_n: constexpr = gate_scale.block_shape[2] // 2
+    blocks_n = tl.cdiv(n, block_n)
+    await_previous(chained)
+    experts = tl.arange(0, slots)
+    starts = _group_ends(group_list, experts - 1, count, m, cumsum)
+    ends = _group_ends(group_list, experts, count, m, cumsum)
+    blocks = tl.cdiv(ends - starts, block_m)
+    blocks_m = tl.sum(blocks)
+    if tl.program_id(0) < blocks_m * blocks_n:
+        i, j = grouped_block(tl.program_id(0), blocks_m, blocks_n, group)
+        within = i - (tl.cumsum(blocks, 0) - blocks)
+        own = (within >= 0) & (within < blocks)
+        expert, end = tl.sum(tl.where(own, experts, 0)), tl.sum(tl.where(own, ends, 0))
+        row, column = tl.sum(tl.where(own, starts + within * block_m, 0)), j * block_n
+
+        gate = tl.zeros((block_n, block_m), tl.float32)
+        up = tl.zeros((block_n, block_m), tl.float32)
+        for depth in range(0, k, block_k):
+            tokens = x.load([row, depth]).T
+            gate_block = _weights(w_gate, gate_scale, expert, depth, column, k_major, capability)
+            gate = tl.dot(gate_block.to(x.dtype), tokens, gate)
+            up_block = _weights(w_up, up_scale, expert, depth, column, k_major, capability)
+            up = tl.dot(up_block.to(x.dtype), tokens, up)
+        rows, columns = row + tl.arange(0, block_m), column + tl.arange(0, block_n)
+        mask = (rows < end)[:, None] & (columns < n)[None, :]
+        store_block(hidden, n, rows, columns, mask, _to_bf16(swiglu(gate, up, "A", limit)).T)
+
+
+@triton.jit
+def _to_bf16(value: tensor) -> tensor:
+    if INTERPRETED:  # the interpreter would truncate
+        bits = value.to(tl.uint32, bitcast=True)
+        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+        return tl.where(value != value, value, rounded)
+    else:
+        return value.to(tl.bfloat16)
+
+
+@triton.jit
+def quantize_groups(
+    hidden: tensor,
+    group_list: tensor,
+    q: tensor,
+    scale: tensor,
+    count: tensor,
+    n: tensor,
+    cumsum: constexpr,
+    slots: constexpr,
+    block: constexpr,
+    chained: constexpr,
+) -> None:
+    """One token to a program. Rows past the last group, which `hidden` leaves unwritten, become zeros."""
+    row = tl.program_id(0).to(tl.int64)
+    await_previous(chained)
+    routed = tl.max(_group_ends(group_list, tl.arange(0, slots), count, tl.num_programs(0), cumsum))
+    quantize_row(hidden + row * n, 1, row < routed, q + row * n, scale + row, n, block)

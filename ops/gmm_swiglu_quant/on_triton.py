@@ -1,0 +1,58 @@
+"""Launches the Triton kernels: decode the tokens, multiply and activate, quantise."""
+
+
+import torch
+from torch import Tensor
+
+from swiglu_kit import outputs
+from swiglu_kit.backends.triton.launch import card, cdiv, descriptor, launch_chained, row_major, weight_descriptors
+from swiglu_kit.backends.triton.tiles import MatmulTiles, TokenTiles
+from swiglu_kit.tiles import TileTable, next_power
+
+from . import kernels_triton
+
+TRITON_GROUPED = TileTable(__file__, "triton", "grouped_swiglu", MatmulTiles)
+TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize_groups", TokenTiles)
+_DECODED_BLOCKS = 64
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    group_list: Tensor,
+    cumsum: bool,
+    q: Tensor,
+    scale: Tensor,
+    limit: float | None,
+) -> None:
+    (count, k, _), (m, n), device = weight.shape, q.shape, x.device
+    gpu, groups, slots = card(device), group_list.contiguous(), next_power(count)
+    # Triton's interpreter cannot multiply BF16, and FP32 holds the same values.
+    dtype = torch.bfloat16 if gpu.capability else torch.float32
+    tokens, hidden = outputs.empty(x, (m, k), dtype), outputs.empty(x, (m, n), dtype)
+    launch_chained(
+        kernels_triton.decode_tokens,
+        (m * cdiv(k, 32 * _DECODED_BLOCKS),),
+        device,
+        *(x.view(torch.uint8), x.stride(), x_scale, x_scale.stride(), tokens, k, _DECODED_BLOCKS, gpu.capability),
+    )
+
+    t = TRITON_GROUPED.choose(1, m=cdiv(m, count), k=k, n=2 * n)
+    halves, k_major = weight_descriptors(weight.view(torch.uint8).chunk(2, 2), t.block_k, t.block_n)
+    scales = [descriptor(row_major(s.flatten(2)), 1, t.block_k // 64, 2 * t.block_n) for s in weight_scale.chunk(2, 2)]
+    most_blocks = min(m, m // t.block_m + count)  # each group may end in a partial block
+    launch_chained(
+        kernels_triton.grouped_swiglu,
+        (most_blocks * cdiv(n, t.block_n),),
+        device,
+        *(descriptor(tokens, t.block_m, t.block_k), *halves, *scales, groups, hidden),
+        *(count, m, k, n, limit, cumsum, k_major, slots, t.group, gpu.capability),
+        num_warps=t.warps,
+        num_stages=t.stages,
+    )
+
+    rows = TRITON_QUANTIZE.choose(2, m=m, n=n)
+    arguments = hidden, groups, q, scale, count, n, cumsum, slots, rows.block
+    launch_chained(kernels_triton.quantize_groups, (m,), device, *arguments, num_warps=rows.warps)

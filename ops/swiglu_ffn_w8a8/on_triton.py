@@ -1,0 +1,44 @@
+"""Launches the Triton kernels: quantise, multiply, activate and quantise, multiply."""
+
+import torch
+from torch import Tensor
+
+from swiglu_kit import outputs
+from swiglu_kit.backends.triton.launch import launch_chained, padded
+from swiglu_kit.backends.triton.linear import linear, partial_sums
+from swiglu_kit.backends.triton.tiles import LinearTiles, TokenTiles
+from swiglu_kit.tiles import TileTable
+
+from . import kernels_triton
+
+TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize", TokenTiles)
+TRITON_UP = TileTable(__file__, "triton", "up", LinearTiles)
+TRITON_ACTIVATE = TileTable(__file__, "triton", "activate", TokenTiles)
+TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
+
+
+def _quantized(like: Tensor, m: int, n: int) -> tuple[Tensor, Tensor]:
+    return padded(like, (m, n), torch.int8), outputs.empty(like, (m,), torch.float32)
+
+
+def quantize(x: Tensor, q: Tensor, scale: Tensor) -> None:
+    m, n = x.shape
+    t = TRITON_QUANTIZE.choose(x.itemsize, m=m, n=n)
+    arguments = x, x.stride(), q, q.stride(0), scale, n, t.block
+    launch_chained(kernels_triton.quantize, (m,), x.device, *arguments, num_warps=t.warps)
+
+
+def forward(
+    x: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor, y: Tensor, limit: float | None
+) -> None:
+    (m, h), i = x.shape, len(w2)
+    x_q, x_scale = _quantized(x, m, h)
+    quantize(x, x_q, x_scale)
+
+    sums = partial_sums(TRITON_UP.choose(1, m=m, k=h, n=2 * i), x_q, w13)
+    hidden, hidden_scale = _quantized(x, m, i)
+    t = TRITON_ACTIVATE.choose(4, m=m, n=i)
+    arguments = sums, x_scale, w13_scale.contiguous(), hidden, hidden.stride(0), hidden_scale, i, limit, len(sums), t.block
+    launch_chained(kernels_triton.activate, (m,), x.device, *arguments, num_warps=t.warps)
+
+    linear(TRITON_DOWN.choose(1, m=m, k=i, n=h), hidden, w2, y, scales=(hidden_scale, w2_scale))
