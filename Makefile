@@ -16,13 +16,17 @@ PACKAGES := torch==2.13.0 -e '.[ascend]'
 TEST_TRITON := $(BIN)/pip show -q triton 2>/dev/null || $(BIN)/pip install -q triton==3.6.0 'numpy<2.4'
 endif
 
-.PHONY: run test lint
+.PHONY: run test faults lint
 
 run: $(VENV)/.run
 	$(BIN)/swiglu check
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+# Not in CI: it runs pytest once for each fault.
+faults: $(VENV)/.test
+	$(BIN)/python tests/plant_faults.py
 
 # mypy cannot follow an editable install's mapping of folders, so it reads a regular one.
 lint: $(VENV)/.test

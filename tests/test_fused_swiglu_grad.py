@@ -6,6 +6,7 @@ from support import assert_right, backends, cases_of, dtype_for, row_tiles_of, s
 
 from swiglu_kit import fused_swiglu
 from swiglu_kit.backends.ascend import pool, simulator
+from swiglu_kit.ops.fused_swiglu import tiles
 
 CASES = cases_of("fused_swiglu")
 recomputing = pytest.mark.parametrize("recompute", [False, True], ids=["saved", "recompute"])
@@ -70,6 +71,16 @@ def test_saving_in_16_bits_moves_no_value_across_the_limit(target, limit):
     fused_swiglu(*leaves, limit=limit, backend=target.backend).sum().backward()
     assert (b_gate.grad == 0).tolist() == [False, True, False, True]
     assert (b_up.grad == 0).tolist() == [False, False, True, True]
+
+
+@backends("triton")
+@recomputing
+@pytest.mark.parametrize("wanted", [None, ["x"], ["w_gate", "w_up"]], ids=["all", "x", "weights"])
+def test_many_more_rows_than_columns(target, recompute, wanted, monkeypatch):
+    """Triton's launcher then merges its products, and recomputes in chunks of rows."""
+    monkeypatch.setattr(tiles, "CHUNK_BYTES", 1)
+    trial = target.trial(CASES, {"m": 700, "k": 32, "n": 64})
+    assert_right(trial, step(trial, trial.ours(recompute=recompute), wanted))
 
 
 def test_sums_over_100000_rows(target):

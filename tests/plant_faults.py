@@ -1,0 +1,134 @@
+"""Plants faults in a copy of the kernels, one at a time, and checks that a test catches each: `make faults`.
+
+Arguments keep the faults whose label has all of those words, as in `python tests/plant_faults.py triton swapped`.
+"""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Fault(NamedTuple):
+    kind: str
+    place: str  # module:function, in the package
+    old: str
+    new: str
+    tests: str  # the file that must catch it
+
+    @property
+    def backend(self):
+        return "ascend" if "pypto" in self.place else "triton"
+
+    @property
+    def label(self):
+        return f"{self.backend} {self.place}: {self.kind}"
+
+
+PYPTO, TRITON = "atoms/swiglu_pypto", "atoms/swiglu_triton"
+PYPTO_SWIGLU, TRITON_SWIGLU = "ops/swiglu/kernels_pypto", "ops/swiglu/kernels_triton"
+PYPTO_FUSED, TRITON_FUSED = "ops/fused_swiglu/kernels_pypto", "ops/fused_swiglu/kernels_triton"
+SWIGLU, FUSED, GRAD = "test_swiglu.py", "test_fused_swiglu.py", "test_fused_swiglu_grad.py"
+OVERFLOW, SWAP, SUM = "exp(g)/(1+exp(g))", "swapped gate and up", "BF16 running sum"
+
+# fmt: off
+FAULTS = [
+    Fault(OVERFLOW, f"{PYPTO}:silu", "gate / (pypto.exp(gate * -1.0) + 1.0)",
+          "gate * (pypto.exp(gate) / (pypto.exp(gate) + 1.0))", SWIGLU),
+    Fault(OVERFLOW, f"{PYPTO}:silu_and_slope", "pypto.exp(gate * -1.0) + 1.0",
+          "(pypto.exp(gate) + 1.0) / pypto.exp(gate)", SWIGLU),
+    Fault(OVERFLOW, f"{TRITON}:sigmoid", "root * root", "tl.exp(gate) / (1.0 + tl.exp(gate))", SWIGLU),
+    Fault(OVERFLOW, f"{TRITON}:swiglu_backward", 'sigmoid(clamped, "A")',
+          "tl.exp(clamped) / (1.0 + tl.exp(clamped))", SWIGLU),
+
+    Fault(SUM, f"{PYPTO_FUSED}:backward_weights", "total + part", "fp32(cast(total + part, pypto.DT_BF16))", GRAD),
+    Fault(SUM, f"{PYPTO_FUSED}:backward_activation", "gate_total + gate_part",
+          "fp32(cast(gate_total + gate_part, pypto.DT_BF16))", GRAD),
+    Fault(SUM, f"{TRITON_FUSED}:backward_saved", "gate_sum += d_gate_block",
+          "gate_sum = (gate_sum + d_gate_block).to(tl.bfloat16).to(tl.float32)", GRAD),
+    Fault(SUM, f"{TRITON_FUSED}:_project", "tokens, gate, input",
+          "tokens, gate.to(tl.bfloat16).to(tl.float32), input", FUSED),
+    Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "db + sums", "(db + sums).bfloat16()", GRAD),
+    Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "add=dw if", "add=dw.bfloat16().float() if", GRAD),
+
+    Fault(SWAP, f"{PYPTO_SWIGLU}:forward", "swiglu(gate_tile, up_tile", "swiglu(up_tile, gate_tile", SWIGLU),
+    Fault(SWAP, f"{PYPTO_SWIGLU}:forward_b", "swiglu(gate_tile, up_tile", "swiglu(up_tile, gate_tile", SWIGLU),
+    Fault(SWAP, f"{PYPTO_SWIGLU}:backward", "d_gate_tile, d_up_tile =", "d_up_tile, d_gate_tile =", SWIGLU),
+    Fault(SWAP, f"{PYPTO_FUSED}:forward", "swiglu(gate, up", "swiglu(up, gate", FUSED),
+    Fault(SWAP, f"{PYPTO_FUSED}:forward_b", "swiglu(gate, up", "swiglu(up, gate", FUSED),
+    Fault(SWAP, f"{PYPTO_FUSED}:backward_activation", "d_gate_tile, d_up_tile =", "d_up_tile, d_gate_tile =", GRAD),
+    Fault(SWAP, f"{PYPTO_FUSED}:backward_weights", "[dw_gate, dw_up]", "[dw_up, dw_gate]", GRAD),
+    Fault(SWAP, f"{PYPTO_FUSED}:backward_input", "), w_gate, ", "), w_up, ", GRAD),
+    Fault(SWAP, f"{TRITON_SWIGLU}:forward", "swiglu(gate_block, up_block", "swiglu(up_block, gate_block", SWIGLU),
+    Fault(SWAP, f"{TRITON_SWIGLU}:backward", "gate_block, up_block, limit", "up_block, gate_block, limit", SWIGLU),
+    Fault(SWAP, f"{TRITON_FUSED}:forward", "swiglu(gate, up", "swiglu(up, gate", FUSED),
+    Fault(SWAP, f"{TRITON_FUSED}:backward_saved", "gate_block, up_block, limit", "up_block, gate_block, limit", GRAD),
+    Fault(SWAP, f"{TRITON_FUSED}:backward_recomputed", "gate, up, limit", "up, gate, limit", GRAD),
+
+    Fault("no sigmoid", f"{PYPTO}:silu", "gate * pypto.sigmoid(gate)", "gate * 1.0", SWIGLU),
+    Fault("no sigmoid", f"{TRITON}:swiglu", "gate * sigmoid(gate, variant)", "tl.maximum(gate, 0.0)", SWIGLU),
+    Fault("no bias", f"{PYPTO_FUSED}:forward", "w_up, up_bias", "w_up, None", FUSED),
+    Fault("no bias", f"{TRITON_FUSED}:_project", "up += up_bias", "up += 0.0", FUSED),
+    Fault("no tail", f"{PYPTO_FUSED}:backward_weights", "x.shape[0] + tiles.tile_m - 1", "x.shape[0] + 1", GRAD),
+    Fault("no tail", f"{TRITON_FUSED}:_project", "range(0, k, ", "range(0, k - k % block_k, ", FUSED),
+]
+# fmt: on
+
+
+def planted(source, fault):
+    """The source with the fault in its function, or None if the text to change has gone."""
+    name = fault.place.partition(":")[2]
+    function = next((node for node in ast.parse(source).body if getattr(node, "name", None) == name), None)
+    body = function and ast.get_source_segment(source, function)
+    return source.replace(body, body.replace(fault.old, fault.new)) if body and fault.old in body else None
+
+
+def run_pytest(copy, *arguments):
+    # No bytecode: a fault of the same length, planted within a second, would be read from the cache.
+    environment = os.environ | {"PYTHONPATH": str(copy), "PYTHONDONTWRITEBYTECODE": "1", "COLUMNS": "1000"}
+    command = [sys.executable, "-m", "pytest", "-q", "-rf", "--tb=no", "-p", "no:cacheprovider", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def catcher(copy, fault):
+    """The first test that finds wrong numbers, and a line to print. A kernel that no longer runs proves nothing."""
+    path = copy / "swiglu_kit" / f"{fault.place.partition(':')[0]}.py"
+    source = path.read_text()
+    if (faulty := planted(source, fault)) is None:
+        return None, f"STALE: the function no longer has {fault.old!r}"
+    path.write_text(faulty)
+    report = run_pytest(copy, "-x", "-k", fault.backend, f"tests/{fault.tests}").stdout
+    path.write_text(source)
+    if caught := re.search(r"^FAILED (.*?) - (AssertionError|assert)", report, re.MULTILINE):
+        return caught[1], f"caught by {caught[1]}"
+    return None, "NOT CAUGHT: " + " ".join(report.splitlines()[-3:])[:400]
+
+
+def main(words):
+    faults = [fault for fault in FAULTS if all(word in fault.label for word in words)]
+    if not faults:
+        sys.exit(f"no fault's label has all of {words}")
+    catchers = []
+    with tempfile.TemporaryDirectory(prefix="swiglu-faults-") as folder:
+        copy = Path(folder)
+        for source, target in ("src/swiglu_kit", ""), ("ops", "ops"), ("golden", "golden"), ("patterns", "patterns"):
+            shutil.copytree(ROOT / source, copy / "swiglu_kit" / target, ignore=shutil.ignore_patterns("__pycache__"))
+        for fault in faults:
+            test, outcome = catcher(copy, fault)
+            print(f"{fault.label}\n  {outcome}", flush=True)
+            catchers += [test] if test else []
+        if catchers and (control := run_pytest(copy, *sorted(set(catchers)))).returncode:
+            sys.exit(f"some of those tests fail with no fault planted:\n{control.stdout}")
+    print(f"{len(catchers)} of {len(faults)} planted faults were caught.")
+    sys.exit(len(catchers) < len(faults))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
