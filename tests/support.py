@@ -19,8 +19,8 @@ def cases_of(name):
 
 
 def small(cases):
-    """The cheapest ragged shape with several rows."""
-    shapes = [{**shape, "m": max(shape["m"], 9)} for shape in cases.ragged if shape["m"] > 1] or [cases.quick]
+    """The cheapest ragged shape, with a few rows."""
+    shapes = [{**shape, "m": 13} for shape in cases.ragged if shape["m"] > 1] or [cases.quick]
     return min(shapes, key=lambda shape: cases.work(shape, "forward", 2).bytes)
 
 

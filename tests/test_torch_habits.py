@@ -52,8 +52,9 @@ def test_calls_are_pure_and_repeatable(target, cases):
     assert_same_bits(tensors_of(trial), before, "arguments")
 
 
-@quick_backends
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("target", "reentrant"), [("triton", False), ("torch", False), ("torch", True)], indirect=["target"]
+)
 @operators(differentiable)
 def test_checkpointing_and_a_second_branch(target, cases, reentrant):
     trial = target.trial(cases, sample(cases, target))

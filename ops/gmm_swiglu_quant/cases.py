@@ -56,7 +56,7 @@ def _q_tolerance(c: Comparison) -> Verdict:
     gap = difference(c.got, c.want)[_exact_amax(c).bfloat16().isfinite()]
     if largest(gap) > 1:
         return Verdict(c.name, "largest difference", largest(gap), 1)
-    return Verdict(c.name, "share that is off by 1", gap.count_nonzero().item() / max(gap.numel(), 1), 0.01)
+    return Verdict(c.name, "share off by 1", gap.count_nonzero().item() / max(gap.numel(), 1), 0.01)
 
 
 def _scale_tolerance(c: Comparison) -> Verdict:
