@@ -14,6 +14,9 @@ if not torch.cuda.is_available():
 if importlib.util.find_spec("torch_npu"):
     importlib.import_module("torch_npu")
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
 from swiglu_kit import backends, outputs
 from swiglu_kit.backends import ascend
 from swiglu_kit.tools.trial import Trial

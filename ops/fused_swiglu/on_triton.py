@@ -32,7 +32,9 @@ def _choose(table: TileTable[PersistentTiles], operands: Operands) -> Persistent
     return chosen.within(card(x.device).shared_bytes, itemsize)
 
 
-def _project(kernel: Any, t: PersistentTiles, operands: Operands, matrices: tuple[Tensor | None, ...], *more: Any) -> None:
+def _project(
+    kernel: Any, t: PersistentTiles, operands: Operands, matrices: tuple[Tensor | None, ...], *more: Any
+) -> None:
     """Launches a kernel that computes gate and up, and reads or writes these describable [M, N] matrices."""
     x, w_gate, w_up, b_gate, b_up = operands
     (m, k), n = x.shape, w_gate.shape[1]
@@ -57,7 +59,9 @@ def _project(kernel: Any, t: PersistentTiles, operands: Operands, matrices: tupl
 
 def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
     targets = (y, *(saved or (None, None)))
-    written = tuple(target if target is None or describable(target) else padded(target, target.shape) for target in targets)
+    written = tuple(
+        target if target is None or describable(target) else padded(target, target.shape) for target in targets
+    )
     table = tiles.TRITON_FORWARD if saved is None else tiles.TRITON_FORWARD_SAVING
     _project(kernels_triton.forward, _choose(table, operands), operands, written, limit, variant)
     for target, values in zip(targets, written, strict=True):

@@ -1,6 +1,5 @@
 """Launches the Triton kernels: decode the tokens, multiply and activate, quantise."""
 
-
 import torch
 from torch import Tensor
 

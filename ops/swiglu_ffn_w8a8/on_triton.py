@@ -38,7 +38,18 @@ def forward(
     sums = partial_sums(TRITON_UP.choose(1, m=m, k=h, n=2 * i), x_q, w13)
     hidden, hidden_scale = _quantized(x, m, i)
     t = TRITON_ACTIVATE.choose(4, m=m, n=i)
-    arguments = sums, x_scale, w13_scale.contiguous(), hidden, hidden.stride(0), hidden_scale, i, limit, len(sums), t.block
+    arguments = (
+        sums,
+        x_scale,
+        w13_scale.contiguous(),
+        hidden,
+        hidden.stride(0),
+        hidden_scale,
+        i,
+        limit,
+        len(sums),
+        t.block,
+    )
     launch_chained(kernels_triton.activate, (m,), x.device, *arguments, num_warps=t.warps)
 
     linear(TRITON_DOWN.choose(1, m=m, k=i, n=h), hidden, w2, y, scales=(hidden_scale, w2_scale))

@@ -60,14 +60,5 @@ def store_transposed(matrix: tensor, row: tensor, column: tensor, block: tensor)
 def await_previous(chained: constexpr) -> None:
     """In a kernel started by `launch_chained`, this must come before any read or write of memory."""
     if chained:
-        if chained == 1:
-            gdc_launch_dependents()
+        gdc_launch_dependents()
         gdc_wait()
-        if chained == 2:
-            gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(pointers: tensor) -> None:
-    """Starts bringing these addresses' cache lines into L2. It reads no values, so it may precede `await_previous`."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

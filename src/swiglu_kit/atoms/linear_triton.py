@@ -9,7 +9,6 @@ from swiglu_kit.atoms.blocks_triton import (
     grouped_block,
     load_column,
     load_weights,
-    prefetch,
     store_block,
 )
 
@@ -18,8 +17,6 @@ from swiglu_kit.atoms.blocks_triton import (
 def linear(
     x: tensor,
     weight: tensor,
-    weight_start: tensor,
-    weight_stride: tensor,
     x_scale: tensor,
     weight_scale: tensor,
     y: tensor,
@@ -30,7 +27,6 @@ def linear(
     precision: constexpr,
     block_n: constexpr,
     group: constexpr,
-    ahead: constexpr,
     chained: constexpr,
 ) -> None:
     """y = (x @ weight) * x_scale * weight_scale, without the scales if they are None.
@@ -43,10 +39,6 @@ def linear(
     share = tl.cdiv(tl.cdiv(k, block_k), tl.num_programs(1)) * block_k
     start = tl.program_id(1) * share
     rows, columns = i * block_m + tl.arange(0, block_m), j * block_n + tl.arange(0, block_n)
-    if chained and k_major and ahead > 0:  # the weights need not wait for the kernel that writes x
-        line: constexpr = 1024 // x.dtype.primitive_bitwidth
-        depths = tl.minimum(start + tl.arange(0, ahead // line) * line, tl.minimum(start + share, k) - 1)
-        prefetch(weight_start + tl.minimum(columns, n - 1).to(tl.int64)[:, None] * weight_stride + depths[None, :])
     await_previous(chained)
     block = tl.zeros((block_n, block_m), tl.int32 if x.dtype == tl.int8 else tl.float32)
     for depth in range(start, tl.minimum(start + share, k), block_k):

@@ -11,7 +11,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from swiglu_kit import outputs
 
-MODE = [2]
 _ALIGNMENT = 16  # bytes, for a descriptor's base and row stride
 
 
@@ -44,8 +43,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
 
 def launch_chained(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
     """On Hopper the kernel is set up while the one before it still runs. It passes its last argument to `await_previous`."""
-    chained = MODE[0] if card(device).capability >= 90 else 0
-    launch(kernel, grid, device, *arguments, chained, launch_pdl=bool(chained), **options)
+    chained = card(device).capability >= 90
+    launch(kernel, grid, device, *arguments, chained, launch_pdl=chained, **options)
 
 
 def dot_precision(dtype: torch.dtype) -> str:

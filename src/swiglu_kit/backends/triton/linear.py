@@ -1,6 +1,5 @@
 """Launches the projection kernels that the MLP's decode path and the INT8 FFN share."""
 
-
 import torch
 from torch import Tensor
 
@@ -29,9 +28,9 @@ def linear(t: LinearTiles, x: Tensor, weight: Tensor, y: Tensor, scales: tuple[T
         linear_triton.linear,
         (cdiv(m, t.block_m) * cdiv(n, t.block_n), len(y) if y.dim() == 3 else 1),
         x.device,
-        *(descriptor(row_major(x), t.block_m, t.block_k), described, described.base, described.strides[0]),
+        *(descriptor(row_major(x), t.block_m, t.block_k), described),
         *((None, None) if scales is None else (scale.contiguous() for scale in scales)),
-        *(y, m, k, n, k_major, dot_precision(x.dtype), t.block_n, t.group, t.ahead),
+        *(y, m, k, n, k_major, dot_precision(x.dtype), t.block_n, t.group),
         num_warps=t.warps,
         num_stages=t.stages,
     )

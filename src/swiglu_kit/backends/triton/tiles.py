@@ -84,6 +84,5 @@ class LinearTiles(MatmulTiles):
     """For one projection."""
 
     programs: int = tunable(2, (1, 2, 3, 4), "per multiprocessor, which a kernel that may split K splits it to reach")
-    ahead: int = tunable(0, (0, *powers(256, 2048)), "depth of weights fetched into L2 while the kernel before runs")
 
     weights: ClassVar[int] = 1
