@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from swiglu_kit import peers
-from swiglu_kit.cases import Baseline, Cases, Random, Work
+from swiglu_kit.cases import Baseline, Cases, OtherChip, Random, Work
 from swiglu_kit.golden import gmm_swiglu_quant as golden
-from swiglu_kit.golden.quantize import BLOCK
+from swiglu_kit.golden.quantize import BLOCK, dequantize_mxfp8
 from swiglu_kit.tiles import Shape
 from swiglu_kit.tolerances import Comparison, Verdict, difference, largest
 
@@ -44,6 +44,18 @@ def _inputs(shape: Shape, random: Random) -> dict[str, Tensor]:
         "x_scale": x_scale.view(torch.uint8),
         "weight_scale": weight_scale,
         "group_list": offsets.diff(),
+    }
+
+
+def _unit_scales(arguments: dict[str, Tensor]) -> dict[str, Tensor]:
+    """About the same numbers, held by the E4M3 values alone."""
+    x, weight, x_scale, weight_scale = (arguments[name] for name in ("x", "weight", "x_scale", "weight_scale"))
+    unscaled = dequantize_mxfp8(weight.mT, weight_scale.transpose(1, 2)).mT
+    return arguments | {
+        "x": dequantize_mxfp8(x, x_scale).to(x.dtype),
+        "weight": torch.empty_like(weight).copy_(unscaled),
+        "x_scale": torch.full_like(x_scale, 127),
+        "weight_scale": torch.full_like(weight_scale, 127),
     }
 
 
@@ -113,6 +125,14 @@ GMM_SWIGLU_QUANT = Cases(
         "ascend": [_REFERENCE],
         "triton": [_REFERENCE, {"e": 32, "m": 256, "k": 7168, "n": 4096}, {"e": 8, "m": 8192, "k": 7168, "n": 4096}],
     },
+    other_chips=[
+        OtherChip(
+            "950",
+            _unit_scales,
+            "checked with unit scales only. PyPTO's interpreter ignores scaled_mm's scales and its cost model has no "
+            "Ascend 950, so this kernel's scales and its time cannot be checked without the hardware.",
+        )
+    ],
     eager=_eager,
     tables=tiles.TABLES,
     baselines=[Baseline("forward", _REFERENCE, 103.1)],  # a plain first decode: no published kernel runs on the 910B

@@ -30,6 +30,14 @@ class Variant:
     backends: tuple[str, ...] = NAMES
 
 
+class OtherChip(NamedTuple):
+    """An Ascend chip with a kernel of its own, which the simulator can compile but only partly run, and not time."""
+
+    name: str
+    inputs: Callable[[dict[str, Any]], dict[str, Any]]  # the arguments, cut down to what the interpreter gets right
+    note: str  # what goes unchecked, and why
+
+
 class Baseline(NamedTuple):
     """A published kernel's time in the cost model."""
 
@@ -68,6 +76,7 @@ class Cases:
     golden_backward: Callable[..., dict[str, Tensor]] | None = None  # of dy and the inputs; gradients by input name
     gradient_tolerance: Tolerance = gradient_l2
     variants: Sequence[Variant] = ()
+    other_chips: Sequence[OtherChip] = ()
 
     eager: Callable[..., Any] | None = None  # plain PyTorch in the inputs' dtype, as a good engineer would write it
     peers: Callable[[torch.device], Mapping[str, Callable[..., Any]]] = lambda device: {}  # other libraries'

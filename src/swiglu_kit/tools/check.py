@@ -1,5 +1,6 @@
 """Runs an operator's kernels against its golden, and times them."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +9,7 @@ from typing import Any
 from swiglu_kit import outputs
 from swiglu_kit.backends import ascend
 from swiglu_kit.backends.ascend import pool, simulator
-from swiglu_kit.cases import Variant
+from swiglu_kit.cases import OtherChip, Variant
 from swiglu_kit.errors import KernelError
 from swiglu_kit.tolerances import Verdict
 from swiglu_kit.tools import timing
@@ -99,6 +100,19 @@ def simulated_rows(trial: Trial, pass_: str, variant: Variant, timer: Timer) -> 
     ]
 
 
+def other_chip_row(trial: Trial, other: OtherChip) -> Row:
+    """The chip's forward kernel through every compiler pass, and against the golden on the inputs that it can take."""
+    reduced = copy.copy(trial)
+    reduced.arguments = other.inputs(trial.arguments)
+    row = Row.of(trial, "forward", f"forward_{other.name}", note=other.note)
+    try:
+        with ascend.simulating(other.name):
+            return row.judged(reduced.check("forward"))
+    except (KernelError, TimeoutError) as failure:
+        row.passed, row.note = False, str(failure)
+        return row
+
+
 def measured_us(trial: Trial, pass_: str, function: Callable[..., Any]) -> float:
     """A backward's time is that of forward and backward together, less the forward's."""
     calls: list[timing.Call] = [lambda: trial.run(pass_, function)]
@@ -120,4 +134,6 @@ def check(trials: Iterator[Trial]) -> list[Row]:
                 rows.append(row.judged(trial.check(pass_, **variant.keywords)))
                 if trial.backend == "torch" or trial.device.type != "cpu":  # an interpreter's time means nothing
                     row.time_us, row.timing = measured_us(trial, pass_, trial.ours(**variant.keywords)), "measured"
+            if simulated(trial):
+                rows += [other_chip_row(trial, other) for other in trial.cases.other_chips]
     return rows

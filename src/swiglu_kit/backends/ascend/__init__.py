@@ -5,8 +5,9 @@ import importlib.util
 import torch
 
 from swiglu_kit.backends.ascend.kernel import Kernel, Launch, record
+from swiglu_kit.backends.ascend.mirror import chip_of, simulating
 
-__all__ = ["Kernel", "Launch", "obstacle", "record"]
+__all__ = ["Kernel", "Launch", "chip_of", "obstacle", "record", "simulating"]
 
 
 def obstacle(device: torch.device) -> str | None:

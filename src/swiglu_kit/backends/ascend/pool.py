@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from swiglu_kit.backends.ascend import calculator
+from swiglu_kit.backends.ascend import calculator, mirror
 from swiglu_kit.errors import KernelError
 
 _LOGGED_LINES = 3  # the cause comes first; the rest are its callers giving up
@@ -31,11 +31,12 @@ class _Worker:
         self.owner = os.getpid()
         # The cost model starts `python3` three times a run to draw pictures that nobody here looks at.
         (self.scratch / "python3").symlink_to(str(shutil.which("true")))
+        search_path = [*mirror.search_path(chip, self.scratch), *sys.path]
         environment = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("ASCEND_", "TILE_FWK_"))},
             "ASCEND_SLOG_PRINT_TO_STDOUT": "1",  # else the compiler's real error goes unsaid
             "PATH": os.pathsep.join([str(self.scratch), os.environ.get("PATH", os.defpath)]),
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry),
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in search_path if entry),
             "PYTHONDONTWRITEBYTECODE": "1",
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
             "OMP_NUM_THREADS": "1",  # tiles are small, and thread pools do not survive a fork

@@ -104,3 +104,22 @@ class CubeTiles(VectorTiles):
         if shape["m"] <= 128:
             return [replace(cube, l0_n=n, l1_k=k // itemsize, l1_reuse=1) for n, k in ((128, 2048), (64, 4096))]
         return [replace(cube, l1_reuse=reuse) for reuse in (16, 4)]
+
+
+@dataclass(frozen=True)
+class QuantizingTiles(CubeTiles):
+    """For a kernel that quantises per token. A row that one vector tile holds is finished in one task."""
+
+    tile_m: int = tunable(128, _ROWS, "rows per loop iteration; a tail costs as much as a full tile")
+    vec_m: int = tunable(1, powers(1, 16), "rows of a vector tile at its full width; narrower rows give it more")
+    vec_n: int = tunable(8192, powers(1024, 8192), "a vector tile's full width; longer rows are reduced in parts")
+    l1_k: int = tunable(512, (*powers(128, 2048), 2560, 4096, 5120), "depth of an L1 tile; few long loads win")
+
+    def row_vector(self, width: int, crowded: bool = False) -> tuple[int, int]:
+        """The arguments of `pypto.set_vec_tile_shapes` for rows of this width."""
+        rows, columns = self.vector(crowded)
+        aligned = min(columns, -(-width // 32) * 32)  # to the 32 bytes that a reduction and an INT8 store need
+        return min(128, 1 << (rows * columns // aligned).bit_length() - 1), aligned
+
+    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+        return [replace(self, l0_m=min(128, max(16, self.tile_m)), vec_m=rows, vec_nbuffer=4) for rows in (2, 1)]
