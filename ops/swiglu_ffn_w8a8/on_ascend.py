@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from swiglu_kit.backends.ascend import Kernel
-from swiglu_kit.ops.swiglu_mlp.on_ascend import _as_stored as as_stored
+from swiglu_kit.backends.ascend import Kernel, as_stored
 
 from . import tiles
 

@@ -5,7 +5,7 @@ import functools
 from torch import Tensor
 
 from swiglu_kit import outputs
-from swiglu_kit.backends.ascend import Kernel
+from swiglu_kit.backends.ascend import Kernel, as_stored
 from swiglu_kit.ops.fused_swiglu import on_ascend as fused
 from swiglu_kit.ops.swiglu import on_ascend as elementwise
 
@@ -15,12 +15,6 @@ _WRITTEN = ("y", "saved_gate", "saved_up")
 _DYNAMIC = Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN))
 _STATIC = Kernel(__package__, "forward_static", outputs=_WRITTEN, by_row=("x", *_WRITTEN))
 _HIDDEN = Kernel(__package__, "backward_hidden", outputs=("d_hidden",), by_row=("dy", "d_hidden"))
-
-
-def _as_stored(weight: Tensor) -> tuple[Tensor, bool]:
-    """The weight as it lies in memory, and whether that is its transpose: `linear.weight.T` needs no copy."""
-    transposed = not weight.is_contiguous() and weight.T.is_contiguous()
-    return weight.T if transposed else weight, transposed
 
 
 def _shape(x: Tensor, w_down: Tensor) -> dict[str, int]:
@@ -37,7 +31,7 @@ def _forward(
     limit: float | None,
 ) -> None:
     x, w_gate, w_up, b_gate, b_up = operands
-    weights, transposed = zip(*map(_as_stored, (w_gate, w_up, w_down)), strict=True)
+    weights, transposed = zip(*map(as_stored, (w_gate, w_up, w_down)), strict=True)
     biases = [None if bias is None else bias[None] for bias in (b_gate, b_up, b_down)]
     kernel(
         x=x,
@@ -75,10 +69,10 @@ def backward(
             fused.forward(operands, hidden, saved, "A", limit)
         else:
             elementwise.forward(*saved, hidden, "A", limit)
-        stored, transposed = _as_stored(dw_down)
+        stored, transposed = as_stored(dw_down)
         fused.weight_gradients(*((dy, (hidden, stored)) if transposed else (hidden, (dy, stored))))
     if any(gradient is not None for gradient in gradients):
-        d_hidden, (stored, transposed) = outputs.empty(dy, inner), _as_stored(w_down)
+        d_hidden, (stored, transposed) = outputs.empty(dy, inner), as_stored(w_down)
         chosen = tiles.ASCEND_HIDDEN.choose(dy.itemsize, **_shape(operands.x, w_down))
         _HIDDEN(dy=dy, w_down=stored, d_hidden=d_hidden, tiles=chosen, transposed=transposed)
         fused.backward(d_hidden, operands, saved, gradients, limit)

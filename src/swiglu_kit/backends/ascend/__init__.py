@@ -4,10 +4,10 @@ import importlib.util
 
 import torch
 
-from swiglu_kit.backends.ascend.kernel import Kernel, Launch, record
+from swiglu_kit.backends.ascend.kernel import Kernel, Launch, as_stored, record
 from swiglu_kit.backends.ascend.mirror import chip_of, simulating
 
-__all__ = ["Kernel", "Launch", "chip_of", "obstacle", "record", "simulating"]
+__all__ = ["Kernel", "Launch", "as_stored", "chip_of", "obstacle", "record", "simulating"]
 
 
 def obstacle(device: torch.device) -> str | None:

@@ -47,6 +47,12 @@ class Kernel:
                 arguments[name].copy_(dense[name])
 
 
+def as_stored(weight: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """The weight as it lies in memory, and whether that is its transpose: `linear.weight.T` needs no copy."""
+    transposed = not weight.is_contiguous() and weight.T.is_contiguous()
+    return weight.T if transposed else weight, transposed
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
