@@ -17,23 +17,21 @@ from swiglu_kit.atoms.swiglu_pypto import swiglu
 
 from .tiles import DecodingTiles, GroupedTiles
 
-Index = SymbolicScalar
 
-
-def _rows(tensor: Tensor, row: Index, rows: Index, height: int) -> Tensor:
+def _rows(tensor: Tensor, row: SymbolicScalar, rows: SymbolicScalar, height: int) -> Tensor:
     """A tile of `height` rows from `row` on, of which `rows` exist."""
     rest = tensor.shape[1:]
     return pypto.view(tensor, [height, *rest], [row] + [0] * len(rest), valid_shape=[rows, *rest])
 
 
-def _expert(stacked: Tensor, e: Index, height: int) -> Tensor:
+def _expert(stacked: Tensor, e: SymbolicScalar, height: int) -> Tensor:
     """One expert's part of a tensor that has `height` rows for each."""
     rest = stacked.shape[1:]
     return pypto.view(stacked, [height, *rest], [e * height] + [0] * len(rest))
 
 
 def _grouped(
-    product: Callable[[Index, Index, Index], Tensor],
+    product: Callable[[SymbolicScalar, SymbolicScalar, SymbolicScalar], Tensor],
     offsets: Tensor,
     q: Tensor,
     scale: Tensor,
@@ -58,7 +56,7 @@ def _grouped(
     _zero_rows(offsets[experts], offsets[experts + 1], q, scale, tiles)
 
 
-def _zero_rows(start: Index, end: Index, q: Tensor, scale: Tensor, tiles: GroupedTiles) -> None:
+def _zero_rows(start: SymbolicScalar, end: SymbolicScalar, q: Tensor, scale: Tensor, tiles: GroupedTiles) -> None:
     tile_m, half = tiles.tile_m, q.shape[1]
     for i in pypto.loop((end - start + tile_m - 1) // tile_m, name="unrouted", idx_name="u"):
         row = start + i * tile_m
@@ -75,9 +73,9 @@ def _scaled_product(
     weight_scale: Tensor,
     tiles: GroupedTiles,
     k_major: bool,
-    e: Index,
-    row: Index,
-    rows: Index,
+    e: SymbolicScalar,
+    row: SymbolicScalar,
+    rows: SymbolicScalar,
 ) -> Tensor:
     k, n = x.shape[1], weight_scale.shape[1]
     pypto.set_vec_tile_shapes(tiles.l0_m, tiles.l0_n, BLOCK)  # for the scales, which have three axes
@@ -108,7 +106,7 @@ def forward_950(
     _grouped(product, offsets, q, scale, tiles, limit)
 
 
-def _decode_tokens(x: Tensor, x_scale: Tensor, m: Index, k: int, tiles: DecodingTiles) -> Tensor:
+def _decode_tokens(x: Tensor, x_scale: Tensor, m: SymbolicScalar, k: int, tiles: DecodingTiles) -> Tensor:
     """BF16 [M, K]."""
     tile_m, blocks = tiles.tile_m, k // BLOCK
     tokens = Tensor([m, k], pypto.DT_BF16)
@@ -141,9 +139,9 @@ def _decoded_product(
     weight_scale: Tensor,
     tiles: DecodingTiles,
     k_major: bool,
-    e: Index,
-    row: Index,
-    rows: Index,
+    e: SymbolicScalar,
+    row: SymbolicScalar,
+    rows: SymbolicScalar,
 ) -> Tensor:
     k, n = tokens.shape[1], weight_scale.shape[1] // 2
     blocks = k // BLOCK
