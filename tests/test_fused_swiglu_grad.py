@@ -105,7 +105,7 @@ def test_sums_over_many_small_tiles(target, chunked, numbers_only, monkeypatch):
     jobs, submit = [], pool.submit
     monkeypatch.setattr(pool, "submit", lambda job, *rest: jobs.append(job) or submit(job, *rest))
     monkeypatch.setattr(simulator, "_CHUNK_BYTES", 1 << 17 if chunked else 1 << 40)
-    trial = target.trial(CASES, {"m": 16 * (5 if chunked else 130) + 5, "k": 16, "n": 64})
+    trial = target.trial(CASES, {"m": 16 * (5 if chunked else 260) + 5, "k": 16, "n": 64})
     with row_tiles_of(CASES, 16):
         assert_step_right(trial)
     assert (len(jobs) > len(numbers_only)) == chunked

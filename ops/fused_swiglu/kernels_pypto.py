@@ -10,12 +10,18 @@ from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, tile_ladder, whole
 from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu, swiglu_backward
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 
-_PARTIALS = 64  # partial sums added at a time
+_PARTIALS = 256  # partial sums added at a time
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x @ weight + bias in FP32. The cube adds the bias, which must be FP32 [1, N]."""
     return pypto.matmul(x, weight, pypto.DT_FP32, extend_params=None if bias is None else {"bias_tensor": bias})
+
+
+def fp32_bias(bias: Tensor) -> Tensor:
+    """The bias in FP32, cast as one long tile."""
+    pypto.set_vec_tile_shapes(1, 8192)
+    return fp32(bias)
 
 
 def forward(
@@ -33,12 +39,12 @@ def forward(
     limit: float | None,
 ):
     """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up), variant A. With `save` it also writes gate and up."""
+    # Cast once, and submit that before the loop: else the scheduler has a dependency to resolve for every cube task.
+    gate_bias = fp32_bias(b_gate) if biased else None
+    up_bias = fp32_bias(b_up) if biased else None
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector(crowded=save or limit is not None))
-    # Cast once here, not once for each tile.
-    gate_bias = fp32(b_gate) if biased else None
-    up_bias = fp32(b_up) if biased else None
-    for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row"):
+    for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row", submit_before_loop=biased):
         x_tile = row_tile(x, row, tiles.tile_m)
         gate = project(x_tile, w_gate, gate_bias)
         up = project(x_tile, w_up, up_bias)
@@ -64,11 +70,12 @@ def forward_b(
     limit: float | None,
 ):
     """The same with variant B. `pypto.sigmoid` takes no tail, so ever smaller whole tiles cover the rows."""
+    gate_bias = fp32_bias(b_gate) if biased else None
+    up_bias = fp32_bias(b_up) if biased else None
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector(crowded=True))
-    gate_bias = fp32(b_gate) if biased else None
-    up_bias = fp32(b_up) if biased else None
-    for row, rows in pypto.loop_unroll(x.shape[0], unroll_list=tile_ladder(tiles.tile_m), name="rows", idx_name="row"):
+    ladder = tile_ladder(tiles.tile_m)
+    for row, rows in pypto.loop_unroll(x.shape[0], unroll_list=ladder, name="rows", idx_name="row"):
         x_tile = whole_tile(x, row, rows)
         gate = project(x_tile, w_gate, gate_bias)
         up = project(x_tile, w_up, up_bias)
@@ -112,10 +119,10 @@ def backward_activation(
             gate_sums[i:, 0:] = pypto.sum(d_gate_tile, 0, True)
             up_sums[i:, 0:] = pypto.sum(d_up_tile, 0, True)
     if biased:
-        pypto.set_vec_tile_shapes(_PARTIALS, 128)
+        pypto.set_vec_tile_shapes(_PARTIALS, 64)
         gate_total = Tensor([1, n], pypto.DT_FP32)
         up_total = Tensor([1, n], pypto.DT_FP32)
-        for j in pypto.loop((count + _PARTIALS - 1) // _PARTIALS, name="sums", idx_name="j"):
+        for j in pypto.loop((count + _PARTIALS - 1) // _PARTIALS, name="sums", idx_name="j", submit_before_loop=True):
             gate_part = pypto.sum(row_tile(gate_sums, j * _PARTIALS, _PARTIALS), 0, True)
             up_part = pypto.sum(row_tile(up_sums, j * _PARTIALS, _PARTIALS), 0, True)
             if pypto.is_loop_begin(j):
@@ -141,20 +148,25 @@ def backward_weights(
     """dw_gate = x.T @ d_gate and, with `both`, dw_up = x.T @ d_up: summed over row tiles in FP32 and cast once."""
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector())
-    for which in range(2 if both else 1):
-        d_out, dw = [d_gate, d_up][which], [dw_gate, dw_up][which]
-        total = Tensor(dw.shape, pypto.DT_FP32)
-        for i in pypto.loop((x.shape[0] + tiles.tile_m - 1) // tiles.tile_m):
-            row = i * tiles.tile_m
-            part = pypto.matmul(
-                row_tile(x, row, tiles.tile_m), row_tile(d_out, row, tiles.tile_m), pypto.DT_FP32, a_trans=True
-            )
-            if pypto.is_loop_begin(i):
-                total[:] = part
-            else:
-                total[:] = total + part
-            if pypto.is_loop_end(i):
-                dw[0:, 0:] = cast(total, dw.dtype)
+    gate_total = Tensor(dw_gate.shape, pypto.DT_FP32)
+    up_total = Tensor(dw_gate.shape, pypto.DT_FP32)
+    for i in pypto.loop((x.shape[0] + tiles.tile_m - 1) // tiles.tile_m, name="rows", idx_name="i"):
+        row = i * tiles.tile_m
+        x_tile = row_tile(x, row, tiles.tile_m)
+        gate_part = pypto.matmul(x_tile, row_tile(d_gate, row, tiles.tile_m), pypto.DT_FP32, a_trans=True)
+        up_part = pypto.matmul(x_tile, row_tile(d_up, row, tiles.tile_m), pypto.DT_FP32, a_trans=True) if both else None
+        if pypto.is_loop_begin(i):
+            gate_total[:] = gate_part
+            if both:
+                up_total[:] = up_part
+        else:
+            gate_total[:] = gate_total + gate_part
+            if both:
+                up_total[:] = up_total + up_part
+        if pypto.is_loop_end(i):
+            dw_gate[0:, 0:] = cast(gate_total, dw_gate.dtype)
+            if both:
+                dw_up[0:, 0:] = cast(up_total, dw_up.dtype)
 
 
 def backward_input(

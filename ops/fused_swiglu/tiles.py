@@ -1,10 +1,11 @@
 """Tile settings. The tuned values are in tiles.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 from swiglu_kit.backends.triton.tiles import ElementwiseTiles, PersistentTiles
-from swiglu_kit.tiles import Tiles, TileTable, powers, tunable
+from swiglu_kit.tiles import Shape, Tiles, TileTable, powers, tunable
 
 
 @dataclass(frozen=True)
@@ -12,10 +13,52 @@ class SummingTiles(ElementwiseTiles):
     steps: int = tunable(32, powers(1, 64), "row blocks per program when db is wanted; each writes a row of sums")
 
 
-ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", CubeTiles)
+@dataclass(frozen=True)
+class ForwardTiles(CubeTiles):
+    columns = "n"
+
+    def workspace(self, shape: Shape) -> int:
+        return 2 * 4 * self.tile_m * shape["n"]  # gate and up in FP32
+
+    def carried(self, shape: Shape, itemsize: int) -> Any:
+        if self.shares(shape["k"], itemsize, rows=self.tile_m):
+            return self
+        # The rows of x cannot stay in L1, so tall tiles stream them past the weights, if those can.
+        tall = replace(self, tile_m=min(max(shape["m"] // 4, 128), 1024), cube_nbuffer=1)
+        if self.shares(shape["k"], itemsize):
+            return replace(tall, l1_k=1024, l1_reuse=min(self.l1_reuse, 4))
+        return replace(tall, l1_k=512, l1_reuse=2) if shape["m"] > 512 else replace(tall, l1_k=1024, l1_reuse=1)
+
+
+@dataclass(frozen=True)
+class WeightTiles(CubeTiles):
+    columns = "n"
+
+    def workspace(self, shape: Shape) -> int:
+        return 4 * 4 * shape["k"] * shape["n"]  # a part and a total of each gradient in FP32
+
+    def carried(self, shape: Shape, itemsize: int) -> Any:
+        # The rows of a tile are this matmul's depth.
+        return replace(self, tile_m=min(self.tile_m, 2048 // itemsize))
+
+
+@dataclass(frozen=True)
+class InputTiles(CubeTiles):
+    columns = "k"
+
+    def workspace(self, shape: Shape) -> int:
+        return 2 * 4 * self.tile_m * shape["k"]  # the two products in FP32
+
+    def carried(self, shape: Shape, itemsize: int) -> Any:
+        if self.shares(shape["n"], itemsize):
+            return self
+        return replace(self, l1_reuse=1, cube_nbuffer=min(self.l1_reuse, 4))
+
+
+ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)
 ASCEND_ACTIVATION = TileTable(__file__, "ascend", "backward_activation", VectorTiles)
-ASCEND_WEIGHTS = TileTable(__file__, "ascend", "backward_weights", CubeTiles)
-ASCEND_INPUT = TileTable(__file__, "ascend", "backward_input", CubeTiles)
+ASCEND_WEIGHTS = TileTable(__file__, "ascend", "backward_weights", WeightTiles)
+ASCEND_INPUT = TileTable(__file__, "ascend", "backward_input", InputTiles)
 TRITON_FORWARD = TileTable(__file__, "triton", "forward", PersistentTiles)
 TRITON_FORWARD_SAVING = TileTable(__file__, "triton", "forward_saving", PersistentTiles)
 TRITON_RECOMPUTED = TileTable(__file__, "triton", "backward_recomputed", PersistentTiles)
@@ -34,11 +77,9 @@ TABLES = (
     TRITON_SAVED,
 )
 PUBLISHED: dict[TileTable, Tiles] = {
-    ASCEND_FORWARD: CubeTiles(tile_m=512, vec_m=128, vec_n=128, vec_nbuffer=4, l1_k=256, l1_reuse=2),
+    ASCEND_FORWARD: ForwardTiles(tile_m=512, vec_m=128, vec_n=128, vec_nbuffer=4, l1_k=256, l1_reuse=2),
     # The published 128 x 128 tile spills the unified buffer here, which the cost model cannot run.
     ASCEND_ACTIVATION: VectorTiles(tile_m=1024, vec_m=128, vec_n=64, vec_nbuffer=4),
-    ASCEND_WEIGHTS: CubeTiles(tile_m=2048, vec_m=128, vec_n=128, vec_nbuffer=8, l1_k=256, l1_n=256, l1_reuse=2),
-    ASCEND_INPUT: CubeTiles(
-        tile_m=1024, vec_m=128, vec_n=128, vec_nbuffer=4, l0_k=64, l1_k=256, l0_n=256, l1_n=256, l1_reuse=2
-    ),
+    ASCEND_WEIGHTS: WeightTiles(tile_m=2048, vec_m=128, vec_n=128, vec_nbuffer=8, l1_k=256, l1_reuse=2),
+    ASCEND_INPUT: InputTiles(tile_m=1024, vec_m=128, vec_n=128, vec_nbuffer=4, l0_k=64, l1_k=256, l0_n=256, l1_reuse=2),
 }

@@ -40,6 +40,10 @@ class Tiles:
         """These settings cut down to a shape and an element size that they were not tuned for."""
         return self
 
+    def carried(self, shape: Shape, itemsize: int) -> Any:
+        """A guess from these settings for other widths or another element size. Tuning there replaces it."""
+        return self
+
     def broken_rule(self, itemsize: int) -> str | None:
         """The buffer budget or alignment rule that these settings break, if any."""
         return None
@@ -103,7 +107,11 @@ class TileTable(Generic[T]):
 
         found = self._entries(user_file(), shape) if user and self.built_in else []
         found = [(entry, tiles) for entry, tiles in found if distance(entry) == 0] or self._entries(self.path, shape)
-        return min(found, key=lambda pair: distance(pair[0]))[1] if found else self.kind()
+        if not found:
+            return self.kind()
+        entry, tiles = min(found, key=lambda pair: distance(pair[0]))
+        same_widths = distance(entry | {"shape": entry["shape"] | {"m": shape["m"]}}) == 0
+        return tiles if same_widths else tiles.carried(shape, itemsize)
 
     def store(self, path: Path, itemsize: int, shape: Shape, tiles: T, notes: Entry, seen: Sequence[Entry]) -> bool:
         """Writes a shape's entry, unless a faster one has appeared since the caller read `seen`."""

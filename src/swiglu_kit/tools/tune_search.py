@@ -66,7 +66,9 @@ class Search:
             self.pruned.add(fitted)
             return None
         self._seen.add(fitted)
-        return fitted if self.fitted(fitted) == fitted else tiles
+        # Steps are best taken from the values in effect, but fixed settings stay as declared for other shapes' sake.
+        in_effect = dataclasses.replace(tiles, **{name: getattr(fitted, name) for name in self._choices})
+        return in_effect if self.fitted(in_effect) == fitted else tiles
 
     def _moves(self) -> Iterator[Move]:
         steps = [(name, step) for step in (1, -1) for name in self._choices]

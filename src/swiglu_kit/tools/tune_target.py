@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from swiglu_kit.backends import ascend
 from swiglu_kit.backends.ascend import simulator
 from swiglu_kit.cases import Variant
 from swiglu_kit.tiles import Shape, Tiles, TileTable, bucket
-from swiglu_kit.tools import check
+from swiglu_kit.tools import check, timing
 from swiglu_kit.tools.trial import Trial
 
 
@@ -17,6 +17,8 @@ from swiglu_kit.tools.trial import Trial
 class Target:
     trial: Trial
     pass_: str
+    variant: Variant  # the first call that reads these settings
+    saving: bool  # they are read by the forward that a backward starts from
     table: TileTable
     shape: Shape  # as the launcher asks the table, which need not be the operator's
     itemsize: int
@@ -29,13 +31,17 @@ class Target:
     def timer(self, tiles: Tiles, timeout_s: float | None = None) -> Callable[[], float]:
         """What times these settings. In the simulator it may run on another thread, beside others."""
         if check.simulated(self.trial):
-            launches = self._launches(tiles, check.DEFAULT)
+            launches = self._launches(tiles, self.variant)
             return lambda: sum(simulator.time_us(launch, timeout_s) for launch in launches)
         return functools.partial(self._measured_us, tiles)
 
     def _measured_us(self, tiles: Tiles) -> float:
+        trial, function = self.trial, self.trial.ours(**self.variant.keywords)
         with self.using(tiles):
-            return check.measured_us(self.trial, self.pass_, self.trial.ours())
+            if self.saving:
+                call = functools.partial(trial.start_backward, function)
+                return timing.measure([call], trial.device, check.pass_limit_us(trial, "forward"))[0]
+            return check.measured_us(trial, self.pass_, function)
 
     def _launches(self, tiles: Tiles, variant: Variant) -> list[ascend.Launch]:
         with self.using(tiles):
@@ -50,7 +56,7 @@ class Target:
             try:
                 with self.using(tiles), ascend.record() if simulated else contextlib.nullcontext():
                     verdicts = self.trial.check(self.pass_, **variant.keywords)
-                for launch in self._launches(tiles, variant) if simulated and variant is not check.DEFAULT else ():
+                for launch in self._launches(tiles, variant) if simulated and variant is not self.variant else ():
                     simulator.time_us(launch)
             except Exception as error:
                 return reason(error)
@@ -67,28 +73,33 @@ def reason(error: Exception) -> str:
 
 
 def _dry_run(
-    trial: Trial, pass_: str, variant: Variant, started: Callable[[], None] = lambda: None
+    trial: Trial, pass_: str, variant: Variant, saved: Callable[[], None] = lambda: None
 ) -> list[ascend.Launch]:
-    """A pass's PyPTO launches, none of which runs. Other backends' kernels do."""
+    """A pass's PyPTO launches, none of which runs; other backends' kernels do. `saved` is called between the passes."""
     function = trial.ours(**variant.keywords)
     with ascend.record(compute=False) as launches:
         run = trial.start_backward(function) if pass_ == "backward" else functools.partial(trial.forward, function)
-        launches.clear()
-        started()
+        saved()
         run()
     return launches
 
 
 def targets(trial: Trial) -> list[Target]:
-    """Each table and shape that a plain call of the operator asks for."""
+    """Each table with something to tune, at each shape that the operator's calls ask it for."""
     asked: list[tuple[TileTable, int, Shape]] = []
     found: dict[object, Target] = {}
+
+    def collect(pass_: str, variant: Variant, saving: bool) -> None:
+        for table, itemsize, shape in asked:
+            place = table, itemsize, tuple(bucket(shape).items())
+            found.setdefault(place, Target(trial, pass_, variant, saving, table, shape, itemsize))
+        asked.clear()
+
     with contextlib.ExitStack() as stack:
         for table in trial.cases.tables:
-            stack.enter_context(table.overridden(functools.partial(lambda *call: asked.append(call), table)))
-        for pass_ in trial.cases.passes:
-            _dry_run(trial, pass_, check.DEFAULT, asked.clear)
-            for table, itemsize, shape in asked:
-                place = table, itemsize, tuple(bucket(shape).items())
-                found.setdefault(place, Target(trial, pass_, table, shape, itemsize))
+            if any(field.metadata.get("choices") for field in fields(table.kind)):
+                stack.enter_context(table.overridden(functools.partial(lambda *call: asked.append(call), table)))
+        for pass_, variant in check.runs(trial):
+            _dry_run(trial, pass_, variant, functools.partial(collect, pass_, variant, True))
+            collect(pass_, variant, False)
     return list(found.values())

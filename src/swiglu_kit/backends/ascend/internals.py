@@ -28,6 +28,13 @@ def interpret_on_host() -> None:
     JitCallableWrapper._run_with_cpu = staticmethod(_read_back)
 
 
+def draw_nothing() -> None:
+    """Stops the cost model from writing graphs and pictures."""
+    pypto.set_global_config("simulation.draw_function_graph", False)
+    arguments = pypto.get_global_config("simulation.args")
+    pypto.set_global_config("simulation.args", [*arguments, "Model.drawPngThresholdCycle=0"])
+
+
 def _hand_over(tensors: list[Any]) -> None:
     pypto_impl.SetVerifyData(_pto_to_tensor_data(tensors), [], [])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from swiglu_kit.backends.ascend import pool
+from swiglu_kit.backends.ascend import pool, time_cache
 from swiglu_kit.backends.ascend.chip import BYTES_PER_US, Task
 from swiglu_kit.backends.ascend.kernel import Launch
 
@@ -75,7 +75,7 @@ def timeline(launch: Launch, timeout_s: float | None = None) -> list[Task]:
     blanks = {name: (t.shape, t.dtype) for name, t in launch.tensors.items() if t.dtype != torch.int32}
     arguments = {name: value for name, value in launch.arguments.items() if name not in blanks}
     job: dict[str, Any] = {"want": "time", "kernel": launch.kernel, "arguments": arguments, "blanks": blanks}
-    return pool.submit(job, timeout_s or _timeout_s())
+    return time_cache.remembered(job, lambda: pool.submit(job, timeout_s or _timeout_s()))
 
 
 def time_us(launch: Launch, timeout_s: float | None = None) -> float:

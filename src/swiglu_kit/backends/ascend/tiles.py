@@ -1,13 +1,15 @@
 """The settings that PyPTO kernels share, and the buffer budgets that bound them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.tiles import Shape, Tiles, fixed, next_power, powers, tunable
 
 _MERGES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _ROWS = (*powers(16, 256), 384, 512, 768, *powers(1024, 8192))
+WORKSPACE_BYTES = 1 << 30
+_SPARE_ITERATIONS = 24  # for tails, and the small loops before and after
 _ROOMY = chip.UB_BYTES // (6 * 4)  # elements of a tile that fits UB six times in FP32
 
 
@@ -19,8 +21,11 @@ class VectorTiles(Tiles):
     vec_m: int = tunable(32, powers(1, 128), "rows of a vector tile, whose FP32 temporaries must fit UB")
     vec_n: int = tunable(256, powers(64, 8192), "columns of a vector tile; long rows make long bursts to memory")
     vec_nbuffer: int = tunable(2, _MERGES, "vector tiles per task: one's load overlaps another's arithmetic")
+    merge_any: bool = tunable(False, (False, True), "a task may also hold vector tiles that share no input or output")
     stitch: int = fixed(128, "loop iterations scheduled together; each batch ends in a barrier, and needs workspace")
     schedule: int = fixed(3, "PyPTO's L2-affine and fair dispatch; the cost model has no cache to judge it by")
+
+    columns: ClassVar[str | None] = None  # the dimension that vec_n cuts, if narrow rows should get taller tiles
 
     def vector(self, crowded: bool = False) -> tuple[int, int]:
         """The arguments of `pypto.set_vec_tile_shapes`: half the tile for a path with more temporaries alive."""
@@ -29,7 +34,7 @@ class VectorTiles(Tiles):
         return (self.vec_m // 2, self.vec_n) if self.vec_m > 1 else (1, self.vec_n // 2)
 
     def pass_options(self) -> dict[str, Any]:
-        return {"vec_nbuffer_setting": {-1: self.vec_nbuffer}}
+        return {"vec_nbuffer_setting": {-1: self.vec_nbuffer} | ({-2: 1} if self.merge_any else {})}
 
     def runtime_options(self) -> dict[str, Any]:
         return {"stitch_function_max_num": self.stitch, "device_sched_mode": self.schedule}
@@ -45,10 +50,23 @@ class VectorTiles(Tiles):
         return None
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
-        return replace(self, tile_m=min(self.tile_m, max(16, next_power(shape["m"]))))
+        tiles = replace(self, tile_m=min(self.tile_m, max(16, next_power(shape["m"]))))
+        if self.columns and (narrow := max(64, next_power(shape[self.columns]))) < self.vec_n:
+            tiles = replace(tiles, vec_m=min(128, self.vec_m * self.vec_n // narrow), vec_n=narrow)
+        if per_iteration := tiles.workspace(shape):
+            iterations = shape["m"] // tiles.tile_m + _SPARE_ITERATIONS
+            tiles = replace(tiles, stitch=max(1, min(self.stitch, iterations, WORKSPACE_BYTES // per_iteration)))
+        return tiles
+
+    def workspace(self, shape: Shape) -> int:
+        """Bytes that one loop iteration keeps in global memory. Where a subclass says, `stitch` is cut to suit."""
+        return 0
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
-        return [replace(self, vec_m=32, vec_n=256, vec_nbuffer=merged) for merged in (8, 2)]
+        merged = replace(self, vec_nbuffer=4, merge_any=True)
+        return [replace(merged, vec_m=rows, vec_n=columns) for rows, columns in ((16, 1024), (16, 512))] + [
+            replace(merged, tile_m=128, vec_m=128, vec_n=64)  # a sum over rows then ends inside its vector tile
+        ]
 
 
 @dataclass(frozen=True)
@@ -62,14 +80,19 @@ class CubeTiles(VectorTiles):
         256, powers(32, 8192), "depth of an L1 tile; each load has a fixed latency, so few long ones win"
     )
     l1_reuse: int = tunable(2, _MERGES, "cube tiles per task that share an operand in L1")
-    l1_n: int = fixed(128, "unused: PyPTO loads L1 by the L0 tile's m and n")
+    cube_nbuffer: int = tunable(1, _MERGES, "such groups per task: one's loads overlap another's matmuls")
 
     def cube(self) -> tuple[list[int], list[int], list[int]]:
         """The arguments of `pypto.set_cube_tile_shapes`. PyPTO loads L1 by the L0 tile's m and n in any case."""
         return [self.l0_m, self.l0_m], [self.l0_k, self.l1_k], [self.l0_n, self.l0_n]
 
     def pass_options(self) -> dict[str, Any]:
-        return {**super().pass_options(), "cube_l1_reuse_setting": {-1: self.l1_reuse}}
+        merges = {"cube_l1_reuse_setting": {-1: self.l1_reuse}, "cube_nbuffer_setting": {-1: self.cube_nbuffer}}
+        return super().pass_options() | merges
+
+    def shares(self, depth: int, itemsize: int, rows: int | None = None) -> bool:
+        """Whether L1 holds `rows` of the left operand and a tile of the right, at full depth. Else reuse spills."""
+        return ((rows or self.l0_m) + self.l0_n) * depth * itemsize <= chip.L1_BYTES
 
     def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
         # The cost model charges no buffer stalls, so a tile that cannot be double-buffered would look too good.
@@ -98,12 +121,16 @@ class CubeTiles(VectorTiles):
         return tiles
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
-        # A load's latency outweighs its bytes, so deep L1 tiles win, shared by as many cube tiles as cores allow.
+        # A load's latency outweighs its bytes, so deep L1 tiles win, shared by as many cube tiles as the cores allow.
+        # Wide vector tiles merge into few tasks, which leaves the scheduler few dependencies to resolve.
         l0_m = min(128, max(16, next_power(shape["m"])))
-        cube = replace(self, l0_m=l0_m, l0_k=min(128, 256 // itemsize), l0_n=128, l1_k=1024 // itemsize)
+        deep = replace(self, l0_m=l0_m, l0_k=min(128, 256 // itemsize), l0_n=128, l1_k=2048 // itemsize)
         if shape["m"] <= 128:
-            return [replace(cube, l0_n=n, l1_k=k // itemsize, l1_reuse=1) for n, k in ((128, 2048), (64, 4096))]
-        return [replace(cube, l1_reuse=reuse) for reuse in (16, 4)]
+            return [replace(deep, l0_n=n, l1_k=k // itemsize, l1_reuse=1) for n, k in ((128, 2048), (64, 4096))]
+        wide = replace(deep, vec_m=16, vec_n=1024, vec_nbuffer=4)
+        return [replace(wide, tile_m=m, l1_reuse=reuse) for m, reuse in ((256, 16), (1024, 8), (128, 4))] + [
+            replace(wide, l1_reuse=1, cube_nbuffer=2)  # for operands too deep to stay in L1
+        ]
 
 
 @dataclass(frozen=True)

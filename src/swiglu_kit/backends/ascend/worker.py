@@ -7,6 +7,7 @@ child for each job. A line on standard input starts the job in SCRATCH/job; the 
 import ctypes
 import faulthandler
 import gc
+import hashlib
 import importlib.util
 import inspect
 import os
@@ -21,6 +22,8 @@ from typing import Any
 
 import torch
 
+_libraries: set[str] = set()  # modules that only change with a version: Python's, torch's and PyPTO's
+
 
 def _import_package(name: str, origin: str) -> None:
     """A designer's operator folder is on no search path."""
@@ -29,6 +32,18 @@ def _import_package(name: str, origin: str) -> None:
         assert spec is not None and spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
+
+
+def _sources(folder: Path) -> dict[str, str] | None:
+    """Digests of the files that this job's code came from, or None if one may have changed since it was read."""
+    modules = [m for name, m in list(sys.modules.items()) if name not in _libraries]
+    files = [Path(m.__file__) for m in modules if getattr(m, "__file__", None)]  # type: ignore[arg-type]
+    try:
+        digests = {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+        started = (folder.parent / "python3").lstat().st_ctime  # made just before this worker
+        return digests if all(file.stat().st_ctime < started for file in files) else None
+    except OSError:
+        return None
 
 
 def _compute(job: dict[str, Any], folder: Path) -> Any:
@@ -46,11 +61,13 @@ def _compute(job: dict[str, Any], folder: Path) -> Any:
         stage = pypto.CompStage.CODEGEN_INSTRUCTION if job["every_pass"] else pypto.CompStage.TENSOR_GRAPH
         options["host_options"] = {"compile_stage": stage}
         options["verify_options"] = {"enable_pass_verify": True, "pass_verify_pass_filter": []}
+    else:
+        internals.draw_nothing()
     function = kernel.function()
     values = in_order(function, arguments, torch.device("cpu"))
     jit(function, arguments["tiles"], pypto.RunMode.SIM, **options)(*values)
     if job["want"] == "time":
-        return internals.read_tasks(folder)
+        return internals.read_tasks(folder), _sources(folder)
     return {name: arguments[name] for name in kernel.outputs if arguments[name] is not None}
 
 
@@ -88,7 +105,9 @@ def main(scratch: Path, calculator: str) -> None:
     ctypes.CDLL(calculator, mode=ctypes.RTLD_GLOBAL)
     # This fills a table of every module's file, which each child would else spend 0.5 s on
     inspect.getmodule(None, str(scratch))
+    _libraries.update(name for name in sys.modules if not name.startswith(("swiglu_kit", "__main__")))
     gc.freeze()
+    gc.disable()  # a child is short-lived, and collecting would copy the pages that it shares
     while sys.stdin.readline():
         ended, held_by_child = os.pipe()
         if (child := os.fork()) == 0:
