@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from swiglu_kit.tolerances import relative_l2
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
+ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BACKEND = None if DEVICE.type == "cuda" else "torch"  # the CPU takes the fused path only when asked
@@ -228,7 +230,14 @@ def test_a_trained_layer_in_pypto(smol, target, variant):
 
 
 def test_the_documented_examples(smol, capsys):
-    page = (Path(__file__).parents[1] / "docs/models.md").read_text()
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]:
+    page = (ROOT / "docs/models.md").read_text()
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(example, {})
     assert capsys.readouterr().out.split() == ["30", "Paris", "torch.Size([2,", "7,", "576])"]
+
+
+def test_the_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["patched_model.py", "--tiny"])
+    runpy.run_path(str(ROOT / "benchmarks/patched_model.py"), run_name="__main__")
+    losses = dict(re.findall(r"^ (unpatched|swiglu-kit) +([\d.]+)", capsys.readouterr().out, re.MULTILINE))
+    assert float(losses["swiglu-kit"]) == pytest.approx(float(losses["unpatched"]), rel=2**-7)

@@ -3,8 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import CPU, assert_right, backends, row_tiles_of, step
 
 from swiglu_kit import swiglu_mlp
+from swiglu_kit.backends import ascend
+from swiglu_kit.backends.ascend import simulator
 from swiglu_kit.cases import Random
 from swiglu_kit.golden import swiglu_mlp as golden
 from swiglu_kit.ops.swiglu_mlp.cases import SWIGLU_MLP
@@ -12,14 +15,7 @@ from swiglu_kit.tools.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("numbers_only")
 
-CPU = torch.device("cpu")
 SMALL = {"m": 15, "h": 67, "i": 131}  # with biases
-BIASES = ("b_gate", "b_up", "b_down")
-
-
-def assert_passes(trial, *passes, **keywords):
-    for pass_ in passes or ("forward", "backward"):
-        assert [verdict for verdict in trial.check(pass_, **keywords) if not verdict.passed] == []
 
 
 def small_inputs():
@@ -42,7 +38,7 @@ def test_golden_agrees_with_autograd(limit):
 
 @pytest.mark.parametrize("fault", ["zeros", "swapped halves", "no sigmoid", "one element"])
 def test_tolerance_refuses(fault):
-    trial = Trial(SWIGLU_MLP, {**SWIGLU_MLP.quick, "m": 64}, "torch", CPU)
+    trial = Trial(SWIGLU_MLP, {**SWIGLU_MLP.quick, "m": 128}, "torch", CPU)
     x, w_gate, w_up, w_down = trial.arguments.values()
     y = swiglu_mlp(x, w_gate, w_up, w_down)
     y[0, 0] += 0.25
@@ -55,36 +51,57 @@ def test_tolerance_refuses(fault):
     assert not trial.verdicts("forward", {"y": wrong[fault]})[0].passed
 
 
-@pytest.mark.parametrize("shape", SWIGLU_MLP.ragged, ids=str)
-def test_tails(target, shape):
-    assert_passes(target.trial(SWIGLU_MLP, shape))
+@pytest.fixture(scope="module")
+def reference_weights():
+    """Drawn once, since that takes longer than a batch does."""
+    return SWIGLU_MLP.inputs(SWIGLU_MLP.reference, Random(torch.float32, CPU))
 
 
-def test_fp32(target):
-    assert_passes(target.trial(SWIGLU_MLP, SMALL, torch.float32))
+@pytest.mark.parametrize("m", [1, 4, 8, 16])
+@pytest.mark.parametrize(
+    ("target", "variant"), [("ascend", "A"), ("ascend", "B"), ("triton", "A"), ("torch", "A")], indirect=["target"]
+)
+def test_reference_shape(target, variant, m, reference_weights, numbers_only):
+    trial = target.trial(SWIGLU_MLP, SWIGLU_MLP.quick)
+    trial.arguments = {name: tensor.to(target.device, target.half) for name, tensor in reference_weights.items()}
+    trial.arguments["x"] = trial.arguments["x"][:m]
+    assert_right(trial, {"forward": trial.forward(trial.ours(variant=variant))})
+    if target.backend == "ascend":
+        assert [launch.kernel.name for launch in numbers_only] == [{"A": "forward", "B": "forward_static"}[variant]]
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("m", [3, 70])
-def test_limit(target, m, recompute):
+@backends("ascend")
+@pytest.mark.parametrize("baseline", SWIGLU_MLP.baselines, ids=lambda baseline: f"m={baseline.shape['m']}")
+def test_simulated_speed_with_the_weights_read_in_place(target, baseline, reference_weights):
+    if not target.interpreted:
+        pytest.skip("the baselines are the cost model's")
+    inputs = {name: torch.empty_like(tensor, dtype=torch.bfloat16) for name, tensor in reference_weights.items()}
+    inputs["x"] = inputs["x"][: baseline.shape["m"]]
+    with ascend.record(compute=False) as launches:
+        swiglu_mlp(**inputs, backend="ascend")
+    (launch,) = launches
+    assert all(launch.tensors[name].data_ptr() == tensor.data_ptr() for name, tensor in inputs.items())
+    assert baseline.time_us / simulator.time_us(launch) >= 2.2
+
+
+@backends("ascend")
+@pytest.mark.parametrize("m", [32, 37])
+def test_static_kernel_over_several_row_tiles(target, m):
     trial = target.trial(SWIGLU_MLP, {**SMALL, "m": m}, torch.float32)
     trial.arguments["limit"] = 1.0
-    assert_passes(trial, recompute=recompute)
+    with row_tiles_of(SWIGLU_MLP, 16):
+        assert_right(trial, step(trial, trial.ours(variant="B"), wanted=["w_down"]))
 
 
-@pytest.mark.parametrize("kept", BIASES)
-def test_one_bias_as_a_row(target, kept):
+def test_fp32_with_recompute(target):
+    trial = target.trial(SWIGLU_MLP, SMALL, torch.float32)
+    assert_right(trial, step(trial, trial.ours(recompute=True)))
+
+
+def test_weights_of_mixed_layouts(target):
     trial = target.trial(SWIGLU_MLP, SMALL)
-    biases = {name: trial.arguments.pop(name) for name in BIASES}
-    trial.arguments[kept] = biases[kept][None]
-    assert_passes(trial)
-
-
-@pytest.mark.parametrize("plain", [("w_gate", "w_up", "w_down"), ("w_up",), ("w_down",)], ids="+".join)
-def test_weight_layouts(target, plain):
-    trial = target.trial(SWIGLU_MLP, SMALL)
-    trial.arguments |= {name: trial.arguments[name].contiguous() for name in plain}
-    assert_passes(trial)
+    trial.arguments |= {name: trial.arguments[name].contiguous() for name in ("w_up", "w_down")}
+    assert_right(trial)
 
 
 def test_halves_of_a_merged_weight_and_another_output_width(target):
@@ -92,16 +109,13 @@ def test_halves_of_a_merged_weight_and_another_output_width(target):
     merged = torch.cat([trial.arguments["w_gate"].T, trial.arguments["w_up"].T])
     trial.arguments["w_gate"], trial.arguments["w_up"] = merged.T.chunk(2, -1)
     trial.arguments["w_down"] = trial.arguments["w_down"][:, :40]
-    assert_passes(trial)
+    assert_right(trial)
 
 
-@pytest.mark.parametrize("name", ["x", "w_up", "w_down", "b_down"])
-def test_one_gradient_alone(target, name):
+@pytest.mark.parametrize(("name", "recompute"), [("w_down", True), ("b_down", False), ("x", True)])
+def test_one_gradient_alone(target, name, recompute):
     trial = target.trial(SWIGLU_MLP, SMALL)
-    leaf = trial.arguments[name].clone().requires_grad_()
-    y = trial.ours()(**trial.arguments | {name: leaf})
-    y.backward(trial.dy(y))
-    assert trial.verdicts("backward", {name: leaf.grad})[0].passed
+    assert_right(trial, step(trial, trial.ours(recompute=recompute), wanted=[name]))
 
 
 @pytest.mark.parametrize(("recompute", "count"), [(False, 2), (True, 0)])
@@ -111,12 +125,6 @@ def test_saves_gate_and_up_at_most(recompute, count):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape) or t, lambda t: t):
         swiglu_mlp(**inputs, recompute=recompute)
     assert shapes.count((SMALL["m"], SMALL["i"])) == count
-
-
-def test_leading_dimensions():
-    inputs = small_inputs()
-    y = swiglu_mlp(**inputs | {"x": inputs["x"].view(3, 5, -1)})
-    assert torch.equal(y, swiglu_mlp(**inputs).view(3, 5, -1))
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,44 @@ x is [M, H], gate and up [M, I], and biases [1, width]. A weight is [K, N], or [
 """
 
 import pypto
-from pypto import DYNAMIC, Tensor
+from pypto import DYNAMIC, SymbolicScalar, Tensor
 
-from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile
+from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, whole_tile
 from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu
 from swiglu_kit.backends.ascend.tiles import CubeTiles
 
+from .tiles import ForwardTiles
 
-def _project(x: Tensor, weight: Tensor, transposed: bool, bias: Tensor, biased: bool) -> Tensor:
-    extras = {"bias_tensor": fp32(bias)} if biased else None
+
+def _project(x: Tensor, weight: Tensor, transposed: bool, bias: Tensor | None) -> Tensor:
+    extras = None if bias is None else {"bias_tensor": fp32(bias)}
     return pypto.matmul(x, weight, pypto.DT_FP32, b_trans=transposed, extend_params=extras)
+
+
+def _mlp_rows(
+    x: Tensor,
+    row: SymbolicScalar,
+    weights: list[Tensor],
+    transposed: tuple[bool, ...],
+    biases: list[Tensor | None],
+    y: Tensor,
+    saved: list[Tensor],
+    tiles: ForwardTiles,
+    variant: str,
+    limit: float | None,
+):
+    """The MLP of one tile of rows, written from `row` on. Weights and biases are gate's, up's and down's."""
+    pypto.set_cube_tile_shapes(*tiles.cube())
+    pypto.set_vec_tile_shapes(*tiles.vector(crowded=bool(saved) or variant == "B" or limit is not None))
+    gate = _project(x, weights[0], transposed[0], biases[0])
+    up = _project(x, weights[1], transposed[1], biases[1])
+    hidden = cast(swiglu(gate, up, variant, limit), x.dtype)
+    if saved:
+        kept_gate, kept_up = for_backward(gate, up, limit)
+        saved[0][row:, 0:] = cast(kept_gate, x.dtype)
+        saved[1][row:, 0:] = cast(kept_up, x.dtype)
+    pypto.set_cube_tile_shapes(*tiles.down_cube())
+    y[row:, 0:] = cast(_project(hidden, weights[2], transposed[2], biases[2]), y.dtype)
 
 
 def forward(
@@ -27,25 +55,17 @@ def forward(
     y: Tensor([DYNAMIC, ...]),
     saved_gate: Tensor([DYNAMIC, ...]),
     saved_up: Tensor([DYNAMIC, ...]),
-    tiles: CubeTiles,
+    tiles: ForwardTiles,
     transposed: tuple[bool, bool, bool],
     biased: tuple[bool, bool, bool],
     save: bool,
     limit: float | None,
 ):
     """y = (silu(x @ w_gate + b_gate) * (x @ w_up + b_up)) @ w_down + b_down, variant A, compiled once for every M."""
-    pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    weights, saved = [w_gate, w_up, w_down], [saved_gate, saved_up] if save else []
+    biases = [b_gate if biased[0] else None, b_up if biased[1] else None, b_down if biased[2] else None]
     for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row"):
-        x_tile = row_tile(x, row, tiles.tile_m)
-        gate = _project(x_tile, w_gate, transposed[0], b_gate, biased[0])
-        up = _project(x_tile, w_up, transposed[1], b_up, biased[1])
-        hidden = cast(swiglu(gate, up, "A", limit), x.dtype)
-        y[row:, 0:] = cast(_project(hidden, w_down, transposed[2], b_down, biased[2]), y.dtype)
-        if save:
-            gate, up = for_backward(gate, up, limit)
-            saved_gate[row:, 0:] = cast(gate, saved_gate.dtype)
-            saved_up[row:, 0:] = cast(up, saved_up.dtype)
+        _mlp_rows(row_tile(x, row, tiles.tile_m), row, weights, transposed, biases, y, saved, tiles, "A", limit)
 
 
 def forward_static(
@@ -59,29 +79,43 @@ def forward_static(
     y: Tensor([]),
     saved_gate: Tensor([]),
     saved_up: Tensor([]),
-    tiles: CubeTiles,
+    tiles: ForwardTiles,
     transposed: tuple[bool, bool, bool],
     biased: tuple[bool, bool, bool],
     save: bool,
     limit: float | None,
 ):
-    """The same with variant B, compiled for one M. With no tail to mask, `pypto.sigmoid` applies."""
-    pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
-    gate = _project(x, w_gate, transposed[0], b_gate, biased[0])
-    up = _project(x, w_up, transposed[1], b_up, biased[1])
-    hidden = cast(swiglu(gate, up, "B", limit), x.dtype)
-    y[0:, 0:] = cast(_project(hidden, w_down, transposed[2], b_down, biased[2]), y.dtype)
-    if save:
-        gate, up = for_backward(gate, up, limit)
-        saved_gate[0:, 0:] = cast(gate, saved_gate.dtype)
-        saved_up[0:, 0:] = cast(up, saved_up.dtype)
+    """The same with variant B, compiled for one M. `pypto.sigmoid` takes no tail, so the last tile is cut to size."""
+    weights, saved = [w_gate, w_up, w_down], [saved_gate, saved_up] if save else []
+    biases = [b_gate if biased[0] else None, b_up if biased[1] else None, b_down if biased[2] else None]
+    tail = x.shape[0] % tiles.tile_m
+    end = x.shape[0] - tail
+    if end > 0:
+        for row in pypto.loop(0, end, tiles.tile_m, name="rows", idx_name="row"):
+            _mlp_rows(whole_tile(x, row, tiles.tile_m), row, weights, transposed, biases, y, saved, tiles, "B", limit)
+    if tail > 0:
+        for last in pypto.loop(end, end + 1, name="tail", idx_name="last"):
+            _mlp_rows(whole_tile(x, last, tail), last, weights, transposed, biases, y, saved, tiles, "B", limit)
 
 
-def backward_hidden(
-    dy: Tensor([DYNAMIC, ...]), w_down: Tensor([]), d_hidden: Tensor([DYNAMIC, ...]), tiles: CubeTiles, transposed: bool
+def backward_down(
+    dy: Tensor([DYNAMIC, ...]),
+    w_down: Tensor([]),
+    gate: Tensor([DYNAMIC, ...]),
+    up: Tensor([DYNAMIC, ...]),
+    d_hidden: Tensor([DYNAMIC, ...]),
+    hidden: Tensor([DYNAMIC, ...]),
+    tiles: CubeTiles,
+    transposed: bool,
+    wanted: tuple[bool, bool],
+    limit: float | None,
 ):
-    """d_hidden = dy @ w_down.T."""
+    """d_hidden = dy @ w_down.T on the cube, while the vector cores make hidden = silu(gate) * up again for dw_down."""
     pypto.set_cube_tile_shapes(*tiles.cube())
+    pypto.set_vec_tile_shapes(*tiles.vector(crowded=limit is not None))
     for row in pypto.loop(0, dy.shape[0], tiles.tile_m, name="rows", idx_name="row"):
-        d_hidden[row:, 0:] = pypto.matmul(row_tile(dy, row, tiles.tile_m), w_down, dy.dtype, b_trans=not transposed)
+        if wanted[0]:
+            d_hidden[row:, 0:] = pypto.matmul(row_tile(dy, row, tiles.tile_m), w_down, dy.dtype, b_trans=not transposed)
+        if wanted[1]:
+            product = swiglu(fp32(row_tile(gate, row, tiles.tile_m)), fp32(row_tile(up, row, tiles.tile_m)), "A", limit)
+            hidden[row:, 0:] = cast(product, hidden.dtype)

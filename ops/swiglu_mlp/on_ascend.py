@@ -7,14 +7,15 @@ from torch import Tensor
 from swiglu_kit import outputs
 from swiglu_kit.backends.ascend import Kernel, as_stored
 from swiglu_kit.ops.fused_swiglu import on_ascend as fused
-from swiglu_kit.ops.swiglu import on_ascend as elementwise
 
 from . import Gradients, Operands, Saved, tiles
 
 _WRITTEN = ("y", "saved_gate", "saved_up")
 _DYNAMIC = Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN))
 _STATIC = Kernel(__package__, "forward_static", outputs=_WRITTEN, by_row=("x", *_WRITTEN))
-_HIDDEN = Kernel(__package__, "backward_hidden", outputs=("d_hidden",), by_row=("dy", "d_hidden"))
+_DOWN = Kernel(
+    __package__, "backward_down", outputs=("d_hidden", "hidden"), by_row=("dy", "gate", "up", "d_hidden", "hidden")
+)
 
 
 def _shape(x: Tensor, w_down: Tensor) -> dict[str, int]:
@@ -59,20 +60,31 @@ def backward(
     db_down: Tensor | None,
     limit: float | None,
 ) -> None:
-    inner = dy.shape[0], w_down.shape[0]
-    if db_down is not None:  # a sum over rows is a product with ones
-        fused.weight_gradients(dy.new_ones(dy.shape[0], 1), (dy, db_down[None]))
-    if dw_down is not None:
-        hidden = outputs.empty(dy, inner)
-        if saved is None:
-            saved = outputs.empty(dy, inner), outputs.empty(dy, inner)
-            fused.forward(operands, hidden, saved, "A", limit)
-        else:
-            elementwise.forward(*saved, hidden, "A", limit)
+    room = functools.partial(outputs.empty, dy, (dy.shape[0], w_down.shape[0]))
+    d_hidden = room() if any(gradient is not None for gradient in gradients) else None
+    hidden = None if dw_down is None else room()
+    gate, up = saved if saved is not None and hidden is not None else (None, None)
+    if saved is None and hidden is not None:
+        saved = room(), room()
+        fused.forward(operands, hidden, saved, "A", limit)
+    if d_hidden is not None or gate is not None:
+        stored, transposed = as_stored(w_down)
+        _DOWN(
+            dy=dy,
+            w_down=stored,
+            gate=gate,
+            up=up,
+            d_hidden=d_hidden,
+            hidden=None if gate is None else hidden,
+            tiles=tiles.ASCEND_DOWN.choose(dy.itemsize, **_shape(operands.x, w_down)),
+            transposed=transposed,
+            wanted=(d_hidden is not None, gate is not None),
+            limit=limit,
+        )
+    if hidden is not None and dw_down is not None:
         stored, transposed = as_stored(dw_down)
         fused.weight_gradients(*((dy, (hidden, stored)) if transposed else (hidden, (dy, stored))))
-    if any(gradient is not None for gradient in gradients):
-        d_hidden, (stored, transposed) = outputs.empty(dy, inner), as_stored(w_down)
-        chosen = tiles.ASCEND_HIDDEN.choose(dy.itemsize, **_shape(operands.x, w_down))
-        _HIDDEN(dy=dy, w_down=stored, d_hidden=d_hidden, tiles=chosen, transposed=transposed)
+    if db_down is not None:  # a sum over rows is a product with ones
+        fused.weight_gradients(dy.new_ones(dy.shape[0], 1), (dy, db_down[None]))
+    if d_hidden is not None:
         fused.backward(d_hidden, operands, saved, gradients, limit)
