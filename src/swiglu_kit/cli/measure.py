@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Annotated
 
 import torch
 import typer
@@ -58,6 +59,7 @@ def bench(
     backend: options.Backend = None,
     shape: options.ShapeText = None,
     dtype: options.Dtype = "bfloat16",
+    only: Annotated[str | None, typer.Option("--pass", help="forward or backward. Default: both.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Time kernels beside their peers and the hardware's limit."""
@@ -66,10 +68,15 @@ def bench(
     backend, device = options.target(backend)
     if backend == "triton" and device.type == "cpu":
         options.refuse("Triton's interpreter has no time worth measuring; bench needs a GPU for this backend")
+    if only is not None:
+        valid = dict.fromkeys(pass_ for cases in selected for pass_ in cases.passes)
+        selected = [cases for cases in selected if only in cases.passes]
+        if not selected:
+            options.refuse(f"there is no pass {only!r}; the passes are {', '.join(valid)}")
     rows = []
     with _running():
         for cases in selected:
             shapes = cases.bench.get(backend, [cases.quick])
             for each in [options.resized(shapes[0], changes)] if changes else shapes:
-                rows += benching.bench(Trial(cases, each, backend, device, element))
+                rows += benching.bench(Trial(cases, each, backend, device, element), [only] if only else None)
     _finish(rows, device, as_json, report.BENCH)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from swiglu_kit.tools.trial import Trial
 _LAUNCH_BOUND_US = 50  # below this, a call's cost in Python is reported too
 
 
-def bench(trial: Trial) -> list[Row]:
+def bench(trial: Trial, passes: Sequence[str] | None = None) -> list[Row]:
     rows = []
-    for pass_ in trial.cases.passes:
+    for pass_ in passes or trial.cases.passes:
         rows += (_simulated if check.simulated(trial) else _measured)(trial, pass_)
     for row in rows:
         peers = [r.time_us for r in rows if r.role == "peer" and r.span == row.span and r.time_us]
