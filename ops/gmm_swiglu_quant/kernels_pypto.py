@@ -121,15 +121,15 @@ def _decode_tokens(x: Tensor, x_scale: Tensor, m: SymbolicScalar, k: int, tiles:
     return tokens
 
 
-def _column_exponents(scales: Tensor, columns: int) -> Tensor:
+def _column_exponents(scales: Tensor, depth: int, columns: int) -> Tensor:
     """Scales [K/64, 2N] as exponents [N, K/32]. A pair of FP16 goes through the transpose as one FP32."""
-    pypto.set_vec_tile_shapes(8, 2 * columns)
+    pypto.set_vec_tile_shapes(depth, 2 * columns)
     pairs = pypto.view(block_exponents(scales), dtype=pypto.DT_FP32)
-    pypto.set_vec_tile_shapes(8, columns)
+    pypto.set_vec_tile_shapes(depth, columns)
     transposed = pypto.transpose(pairs, 0, 1)
-    pypto.set_vec_tile_shapes(columns, 8)
+    pypto.set_vec_tile_shapes(columns, depth)
     exponents = pypto.view(transposed, dtype=pypto.DT_FP16)
-    pypto.set_vec_tile_shapes(columns, 16)
+    pypto.set_vec_tile_shapes(columns, 2 * depth)
     return exponents
 
 
@@ -145,10 +145,10 @@ def _decoded_product(
 ) -> Tensor:
     k, n = tokens.shape[1], weight_scale.shape[1] // 2
     blocks = k // BLOCK
-    by_column = _column_exponents(_expert(weight_scale, e, blocks // 2), tiles.columns)
+    by_column = _column_exponents(_expert(weight_scale, e, blocks // 2), *tiles.scale_tile(k))
     if k_major:
         exponents = pypto.reshape(by_column, [n * blocks, 1])
-        pypto.set_vec_tile_shapes(tiles.blocks, BLOCK)
+        pypto.set_vec_tile_shapes(tiles.block_rows(k), BLOCK)
     else:
         exponents = pypto.reshape(pypto.transpose(by_column, 0, 1), [blocks, 1, n])
         pypto.set_vec_tile_shapes(1, BLOCK, tiles.blocks)

@@ -1,5 +1,6 @@
 """Tile settings. The tuned values are in tiles.json."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,10 @@ from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import QuantizingTiles
 from swiglu_kit.golden.quantize import BLOCK
 from swiglu_kit.tiles import Shape, TileTable, fixed, next_power, powers, tunable
+
+from .mxfp8 import PAIR
+
+_PAIRS = (1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168)
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,19 @@ class GroupedTiles(QuantizingTiles):
 
 @dataclass(frozen=True)
 class DecodingTiles(GroupedTiles):
-    blocks: int = tunable(256, (64, 128, 256, 320, 384, 448, 512), "blocks of 32 decoded at a time; they must fit UB")
-    columns: int = tunable(
-        256, (64, 128, 160, 192, 256, 320, 384, 448, 512, 640, 896, 1024), "columns whose scales one task transposes"
-    )
+    blocks: int = tunable(256, powers(64, 512), "blocks of 32 decoded at a time; their FP32 steps must fit UB")
+    pairs: int = tunable(2048, _PAIRS, "pairs of scales that one task transposes; decode tiles merge within its columns")
+
+    def scale_tile(self, k: int) -> tuple[int, int]:
+        """Pairs along K, and columns. Whole columns, so that a decode tile waits for one task."""
+        depth = min(256, -(-k // (8 * PAIR)) * 8)
+        return depth, max(16, self.pairs // depth // 16 * 16)
+
+    def block_rows(self, k: int) -> int:
+        """Blocks of a K-major decode tile. PyPTO 0.2.0 fails on a reshape if tiles straddle those on its other side."""
+        column, columns = k // BLOCK, math.gcd(self.scale_tile(k)[1], 128)
+        fitting = range(1, self.blocks + 1)
+        return max(n for n in fitting if column % n == 0 or (n % column == 0 and columns * column % n == 0))
 
     def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
         decoding = {"UB (three FP32 tiles of blocks)": (3 * 4 * BLOCK * self.blocks, chip.UB_BYTES)}
