@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -55,6 +56,7 @@ class Tiles:
 
 T = TypeVar("T", bound=Tiles)
 Override = Callable[[int, Shape], Any]
+_declared: dict[Path, dict[str, set[str]]] = {}  # each operator's kernels, by backend
 
 
 def bucket(shape: Shape) -> dict[str, int]:
@@ -72,6 +74,7 @@ class TileTable(Generic[T]):
         self.path = Path(declared_in).with_name("tiles.json")
         self.operator, self.backend, self.kernel, self.kind = self.path.parent.name, backend, kernel, kind
         self.built_in = Path(ops.__file__).parent.resolve() == self.path.parent.parent.resolve()
+        _declared.setdefault(self.path, {}).setdefault(backend, set()).add(kernel)
         self._override: Override | None = None
         self._chosen = functools.lru_cache(maxsize=1024)(self._choose)
 
@@ -122,6 +125,7 @@ class TileTable(Generic[T]):
 
         def change(entries: list[Entry]) -> list[Entry]:
             nonlocal written
+            self._entries(path, shape)  # a file that someone has broken is theirs to mend
             for index, old in enumerate(entries):
                 if self._owns(old, path) and _place(old) == _place(entry):
                     written = old in seen or old.get("time_us", math.inf) >= entry["time_us"]
@@ -129,8 +133,12 @@ class TileTable(Generic[T]):
             return [*entries, entry]
 
         update(path, change)
-        self._chosen.cache_clear()
+        self.forget()
         return written
+
+    def forget(self) -> None:
+        """Makes the next call read the files again."""
+        self._chosen.cache_clear()
 
     def _owns(self, entry: Entry, path: Path) -> bool:
         ours = (entry["backend"], entry["kernel"]) == (self.backend, self.kernel)
@@ -140,8 +148,8 @@ class TileTable(Generic[T]):
         found: list[tuple[Entry, T]] = []
         for number, entry in enumerate(read_entries(path), 1):
             try:
-                if path != self.path and "operator" not in entry:
-                    raise ValueError('it has no "operator"')
+                if path != self.path:
+                    self._check_names(entry)
                 if not self._owns(entry, path):
                     continue
                 if set(entry["shape"]) != set(shape):
@@ -152,6 +160,20 @@ class TileTable(Generic[T]):
             except ValueError as error:
                 raise ValueError(f"{path}, entry {number}: {error}") from None
         return found
+
+    def _check_names(self, entry: Entry) -> None:
+        """A misspelt name in the user's file would else be ignored."""
+        operator, backend, kernel = entry.get("operator"), entry["backend"], entry["kernel"]
+        folders = [folder.name for folder in pkgutil.iter_modules(ops.__path__)]
+        kernels = _declared[self.path].get(backend)
+        if operator not in folders:
+            raise ValueError(f"there is no operator {operator!r}; the operators' folders are {', '.join(folders)}")
+        if operator == self.operator and kernels is None:
+            raise ValueError(
+                f"{operator} has no backend {backend!r} with tiles, only {', '.join(_declared[self.path])}"
+            )
+        if operator == self.operator and kernels and kernel not in kernels:
+            raise ValueError(f"{operator} has no {backend} kernel {kernel!r}, only {', '.join(sorted(kernels))}")
 
     def _parsed(self, entry: Entry) -> T:
         fields = {field.name: field for field in dataclasses.fields(self.kind)}

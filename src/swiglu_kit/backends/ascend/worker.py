@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+_preloaded: set[str] = set()
 _libraries: set[str] = set()  # modules that only change with a version: Python's, torch's and PyPTO's
 
 
@@ -36,12 +37,17 @@ def _import_package(name: str, origin: str) -> None:
 
 def _sources(folder: Path) -> dict[str, str] | None:
     """Digests of the files that this job's code came from, or None if one may have changed since it was read."""
-    modules = [m for name, m in list(sys.modules.items()) if name not in _libraries]
-    files = [Path(m.__file__) for m in modules if getattr(m, "__file__", None)]  # type: ignore[arg-type]
+    files = {
+        name: Path(file)
+        for name, m in list(sys.modules.items())
+        if name not in _libraries and (file := getattr(m, "__file__", None))
+    }
     try:
-        digests = {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
-        started = (folder.parent / "python3").lstat().st_ctime  # made just before this worker
-        return digests if all(file.stat().st_ctime < started for file in files) else None
+        digests = {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files.values()}
+        # Both of these were made before any code was read: the first for this worker, the second for this job.
+        worker, job = ((folder / name).lstat().st_ctime for name in ("../python3", "package"))
+        settled = all(file.stat().st_ctime < (worker if name in _preloaded else job) for name, file in files.items())
+        return digests if settled else None
     except OSError:
         return None
 
@@ -105,6 +111,7 @@ def main(scratch: Path, calculator: str) -> None:
     ctypes.CDLL(calculator, mode=ctypes.RTLD_GLOBAL)
     # This fills a table of every module's file, which each child would else spend 0.5 s on
     inspect.getmodule(None, str(scratch))
+    _preloaded.update(sys.modules)
     _libraries.update(name for name in sys.modules if not name.startswith(("swiglu_kit", "__main__")))
     gc.freeze()
     gc.disable()  # a child is short-lived, and collecting would copy the pages that it shares
