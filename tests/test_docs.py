@@ -61,7 +61,7 @@ def test_a_cards_front_matter(page):
 
 def test_at_07_marks_the_settings_that_are_tunable():
     rows = re.findall(r"^\| (.*?) \| tunable \|", read(AT_07), re.MULTILINE)
-    tunable = {name for name, field in VectorTiles.__dataclass_fields__.items() if field.metadata["choices"]}
+    tunable = {name for name, field in VectorTiles.__dataclass_fields__.items() if field.metadata.get("choices")}
     assert set(re.findall(r"\w+", " ".join(rows))) == tunable
 
 
