@@ -13,6 +13,7 @@ import pypto
 from pypto import pypto_impl
 from pypto.cost_model import _pto_to_tensor_data
 from pypto.frontend.parser.entry import JitCallableWrapper
+from pypto.frontend.parser.parser import Parser
 
 from swiglu_kit.backends.ascend.chip import CYCLES_PER_US, Task
 
@@ -26,6 +27,13 @@ def interpret_on_host() -> None:
             raise RuntimeError(f"this PyPTO has no JitCallableWrapper.{name}; the simulator is written for 0.2.0")
     JitCallableWrapper._setup_verify_data = staticmethod(_hand_over)
     JitCallableWrapper._run_with_cpu = staticmethod(_read_back)
+
+
+def parse_tensor_class_once() -> None:
+    """PyPTO parses the source of its Tensor class for each annotation, which is most of a small kernel's trace."""
+    parse = Parser._get_function_def_from_func
+    tree = parse(None, pypto.Tensor)
+    Parser._get_function_def_from_func = lambda self, callee: tree if callee is pypto.Tensor else parse(self, callee)
 
 
 def draw_nothing() -> None:

@@ -106,8 +106,9 @@ def main(scratch: Path, calculator: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     os.environ["HOME"] = str(scratch)  # PyPTO keeps logs and run records there
-    import swiglu_kit.backends.ascend.internals  # noqa: F401
+    from swiglu_kit.backends.ascend import internals
 
+    internals.parse_tensor_class_once()
     ctypes.CDLL(calculator, mode=ctypes.RTLD_GLOBAL)
     # This fills a table of every module's file, which each child would else spend 0.5 s on
     inspect.getmodule(None, str(scratch))
