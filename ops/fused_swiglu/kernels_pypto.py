@@ -13,9 +13,10 @@ from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 _PARTIALS = 256  # partial sums added at a time
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
     """x @ weight + bias in FP32. The cube adds the bias, which must be FP32 [1, N]."""
-    return pypto.matmul(x, weight, pypto.DT_FP32, extend_params=None if bias is None else {"bias_tensor": bias})
+    extras = None if bias is None else {"bias_tensor": bias}
+    return pypto.matmul(x, weight, pypto.DT_FP32, b_trans=transposed, extend_params=extras)
 
 
 def fp32_bias(bias: Tensor) -> Tensor:
@@ -136,6 +137,11 @@ def backward_activation(
                 db_up[0:, 0:] = cast(up_total, db_up.dtype)
 
 
+def _weight_part(x: Tensor, d_out: Tensor, transposed: bool) -> Tensor:
+    """x.T @ d_out in FP32, or its transpose for a weight that is stored [N, K]."""
+    return pypto.matmul(d_out if transposed else x, x if transposed else d_out, pypto.DT_FP32, a_trans=True)
+
+
 def backward_weights(
     x: Tensor([DYNAMIC, ...]),
     d_gate: Tensor([DYNAMIC, ...]),
@@ -144,17 +150,18 @@ def backward_weights(
     dw_up: Tensor([]),
     tiles: CubeTiles,
     both: bool,
+    transposed: tuple[bool, bool],
 ):
     """dw_gate = x.T @ d_gate and, with `both`, dw_up = x.T @ d_up: summed over row tiles in FP32 and cast once."""
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector())
     gate_total = Tensor(dw_gate.shape, pypto.DT_FP32)
-    up_total = Tensor(dw_gate.shape, pypto.DT_FP32)
+    up_total = Tensor(dw_up.shape, pypto.DT_FP32)
     for i in pypto.loop((x.shape[0] + tiles.tile_m - 1) // tiles.tile_m, name="rows", idx_name="i"):
         row = i * tiles.tile_m
         x_tile = row_tile(x, row, tiles.tile_m)
-        gate_part = pypto.matmul(x_tile, row_tile(d_gate, row, tiles.tile_m), pypto.DT_FP32, a_trans=True)
-        up_part = pypto.matmul(x_tile, row_tile(d_up, row, tiles.tile_m), pypto.DT_FP32, a_trans=True) if both else None
+        gate_part = _weight_part(x_tile, row_tile(d_gate, row, tiles.tile_m), transposed[0])
+        up_part = _weight_part(x_tile, row_tile(d_up, row, tiles.tile_m), transposed[1]) if both else None
         if pypto.is_loop_begin(i):
             gate_total[:] = gate_part
             if both:
@@ -176,11 +183,14 @@ def backward_input(
     w_up: Tensor([]),
     dx: Tensor([DYNAMIC, ...]),
     tiles: CubeTiles,
+    transposed: tuple[bool, bool],
 ):
     """dx = d_gate @ w_gate.T + d_up @ w_up.T, added in FP32."""
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector())
     for row in pypto.loop(0, dx.shape[0], tiles.tile_m, name="rows", idx_name="row"):
-        through_gate = pypto.matmul(row_tile(d_gate, row, tiles.tile_m), w_gate, pypto.DT_FP32, b_trans=True)
-        through_up = pypto.matmul(row_tile(d_up, row, tiles.tile_m), w_up, pypto.DT_FP32, b_trans=True)
+        through_gate = pypto.matmul(
+            row_tile(d_gate, row, tiles.tile_m), w_gate, pypto.DT_FP32, b_trans=not transposed[0]
+        )
+        through_up = pypto.matmul(row_tile(d_up, row, tiles.tile_m), w_up, pypto.DT_FP32, b_trans=not transposed[1])
         dx[row:, 0:] = cast(through_gate + through_up, dx.dtype)

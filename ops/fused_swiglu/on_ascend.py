@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from swiglu_kit import outputs
-from swiglu_kit.backends.ascend import Kernel
+from swiglu_kit.backends.ascend import Kernel, as_stored
 
 from . import Gradients, Operands, Saved, limit_of_saved, tiles
 
@@ -79,15 +79,22 @@ def backward(dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gra
     weight_gradients(operands.x, (d_gate, gradients.w_gate), (d_up, gradients.w_up))
     if gradients.x is not None:
         chosen = tiles.ASCEND_INPUT.choose(itemsize, **shape)
-        _INPUT(d_gate=d_gate, d_up=d_up, w_gate=operands.w_gate, w_up=operands.w_up, dx=gradients.x, tiles=chosen)
+        (w_gate, w_up), transposed = zip(as_stored(operands.w_gate), as_stored(operands.w_up), strict=True)
+        _INPUT(d_gate=d_gate, d_up=d_up, w_gate=w_gate, w_up=w_up, dx=gradients.x, tiles=chosen, transposed=transposed)
 
 
 def weight_gradients(x: Tensor, *pairs: tuple[Tensor, Tensor | None]) -> None:
-    """dw = x.T @ d_out for each of one or two (d_out, dw) whose dw is not None."""
-    wanted = [(d_out, dw) for d_out, dw in pairs if dw is not None]
+    """dw = x.T @ d_out for each of one or two (d_out, dw) whose dw is not None, in dw's own layout."""
+    wanted: list[tuple] = [(d_out, *as_stored(dw)) for d_out, dw in pairs if dw is not None]
     if wanted:
-        (d_first, dw_first), (d_second, dw_second) = wanted[0], wanted[1] if len(wanted) == 2 else (None, None)
-        chosen = tiles.ASCEND_WEIGHTS.choose(x.itemsize, m=x.shape[0], k=x.shape[1], n=d_first.shape[1])
+        (d_gate, d_up), (dw_gate, dw_up), transposed = zip(*[*wanted, (None, None, False)][:2], strict=True)
         _WEIGHTS(
-            x=x, d_gate=d_first, d_up=d_second, dw_gate=dw_first, dw_up=dw_second, tiles=chosen, both=len(wanted) == 2
+            x=x,
+            d_gate=d_gate,
+            d_up=d_up,
+            dw_gate=dw_gate,
+            dw_up=dw_up,
+            tiles=tiles.ASCEND_WEIGHTS.choose(x.itemsize, m=x.shape[0], k=dw_gate.shape[0], n=dw_gate.shape[1]),
+            both=dw_up is not None,
+            transposed=transposed,
         )
