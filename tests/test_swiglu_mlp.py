@@ -71,17 +71,29 @@ def test_reference_shape(target, variant, m, reference_weights, numbers_only):
 
 
 @backends("ascend")
-@pytest.mark.parametrize("baseline", SWIGLU_MLP.baselines, ids=lambda baseline: f"m={baseline.shape['m']}")
-def test_simulated_speed_with_the_weights_read_in_place(target, baseline, reference_weights):
+def test_simulated_speed(target, reference_weights):
     if not target.interpreted:
         pytest.skip("the baselines are the cost model's")
     inputs = {name: torch.empty_like(tensor, dtype=torch.bfloat16) for name, tensor in reference_weights.items()}
-    inputs["x"] = inputs["x"][: baseline.shape["m"]]
     with ascend.record(compute=False) as launches:
-        swiglu_mlp(**inputs, backend="ascend")
-    (launch,) = launches
-    assert all(launch.tensors[name].data_ptr() == tensor.data_ptr() for name, tensor in inputs.items())
-    assert baseline.time_us / simulator.time_us(launch) >= 2.2
+        for m in 1, 16:
+            swiglu_mlp(**inputs | {"x": inputs["x"][:m]}, backend="ascend")
+    one, sixteen = launches
+    assert one.tiles.tile_m == sixteen.tiles.tile_m  # the model prices whole tiles, so one run serves both
+    assert min(baseline.time_us for baseline in SWIGLU_MLP.baselines) / simulator.time_us(sixteen) >= 2.2
+
+
+@backends("ascend")
+@pytest.mark.parametrize("plain", [False, True])
+def test_no_weight_or_gradient_is_transposed_outside_the_timed_kernels(target, plain):
+    trial = target.trial(SWIGLU_MLP, SWIGLU_MLP.quick)
+    if plain:
+        trial.arguments = {name: tensor.contiguous() for name, tensor in trial.arguments.items()}
+    with ascend.record(compute=False) as launches:
+        gradients = step(trial)["backward"]
+    ours = {tensor.data_ptr() for tensor in (*trial.arguments.values(), *gradients.values())}
+    seen = [t for launch in launches for name, t in launch.tensors.items() if name.startswith(("w_", "dw_"))]
+    assert len(seen) == 9 and all(tensor.data_ptr() in ours for tensor in seen)
 
 
 @backends("ascend")

@@ -29,8 +29,8 @@ def swiglu_mlp(
     """fused_swiglu(x, w_gate, w_up, b_gate, b_up) @ w_down + b_down.
 
     x is [..., H], w_gate and w_up [H, I], and w_down [I, N]. When a gradient is wanted, gate and up are saved for it,
-    unless `recompute` is set; their product never is. On Ascend, variant "A" is compiled once for all batch sizes and
-    "B" once for each. `limit` is as in `swiglu`.
+    unless `recompute` is set; their product never is. On Ascend, variant "A" takes the batch size at run time, and
+    "B" is compiled for each. `limit` is as in `swiglu`.
     """
     limit = arguments.check_options(backend, limit, variant)
     x, w_gate, w_up, w_down, b_gate, b_up, b_down = arguments.autocast(x, w_gate, w_up, w_down, b_gate, b_up, b_down)

@@ -81,9 +81,8 @@ def backward(
             wanted=(d_hidden is not None, gate is not None),
             limit=limit,
         )
-    if hidden is not None and dw_down is not None:
-        stored, transposed = as_stored(dw_down)
-        fused.weight_gradients(*((dy, (hidden, stored)) if transposed else (hidden, (dy, stored))))
+    if hidden is not None:
+        fused.weight_gradients(hidden, (dy, dw_down))
     if db_down is not None:  # a sum over rows is a product with ones
         fused.weight_gradients(dy.new_ones(dy.shape[0], 1), (dy, db_down[None]))
     if d_hidden is not None:
