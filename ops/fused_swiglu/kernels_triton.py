@@ -9,11 +9,11 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from swiglu_kit.atoms.blocks_triton import (
+    add_product,
     await_previous,
     grouped_block,
     load_block,
     load_column,
-    load_weights,
     store_block,
     store_transposed,
 )
@@ -44,8 +44,8 @@ def _project(
     up = tl.zeros((block_n, block_m), tl.float32)
     for depth in range(0, k, block_k):
         tokens = x.load([row, depth]).T
-        gate = tl.dot(load_weights(w_gate, depth, column, k_major), tokens, gate, input_precision=precision)
-        up = tl.dot(load_weights(w_up, depth, column, k_major), tokens, up, input_precision=precision)
+        gate = add_product(gate, w_gate, tokens, depth, column, k_major, precision)
+        up = add_product(up, w_up, tokens, depth, column, k_major, precision)
     if b_gate is not None:
         gate += gate_bias
     if b_up is not None:

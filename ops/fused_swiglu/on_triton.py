@@ -20,6 +20,7 @@ from swiglu_kit.backends.triton.launch import (
     row_major,
     weight_descriptors,
 )
+from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.backends.triton.tiles import PersistentTiles
 from swiglu_kit.tiles import TileTable
 
@@ -57,6 +58,7 @@ def _project(
     )
 
 
+@replayed
 def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
     targets = (y, *(saved or (None, None)))
     written = tuple(

@@ -8,9 +8,20 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from swiglu_kit.atoms.blocks_triton import await_previous, grouped_block, store_block
-from swiglu_kit.atoms.quant_triton import INTERPRETED, decode_e4m3, decode_e8m0, quantize_row
+from swiglu_kit.atoms.blocks_triton import INTERPRETED, await_previous, grouped_block, settled, store_block
+from swiglu_kit.atoms.quant_triton import decode_e4m3, decode_e8m0, quantize_row
 from swiglu_kit.atoms.swiglu_triton import swiglu
+
+
+@triton.jit
+def _reordered(block: tensor) -> tensor:
+    """Reorders each 16 columns so that the four which a thread feeds to a dot are neighbours in memory: one load.
+
+    Tokens and weights are reordered alike, within their scale's block, so their product stays the same.
+    """
+    rows: constexpr = block.shape[0]
+    depth: constexpr = block.shape[1]
+    return block.reshape(rows, depth // 16, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(rows, depth)
 
 
 @triton.jit
@@ -25,7 +36,7 @@ def decode_tokens(
     capability: constexpr,
     chained: constexpr,
 ) -> None:
-    """decoded = x * x_scale. A program takes `blocks` blocks of 32 values of one token."""
+    """decoded = x * x_scale, reordered. A program takes `blocks` blocks of 32 values of one token."""
     parts = tl.cdiv(k, blocks * 32)
     row = (tl.program_id(0) // parts).to(tl.int64)
     block = (tl.program_id(0) % parts * blocks + tl.arange(0, blocks)[:, None]).to(tl.int64)
@@ -34,7 +45,7 @@ def decode_tokens(
     codes = tl.load(x + row * x_strides[0] + depth * x_strides[1], mask, 0)
     scale_offsets = row * scale_strides[0] + block // 2 * scale_strides[1] + block % 2 * scale_strides[2]
     values = decode_e4m3(codes, capability) * decode_e8m0(tl.load(x_scale + scale_offsets, mask, 0))
-    tl.store(decoded + row * k + depth, values.to(decoded.dtype.element_ty), mask)
+    tl.store(decoded + row * k + depth, _reordered(values.to(decoded.dtype.element_ty)), mask)
 
 
 @triton.jit
@@ -60,28 +71,27 @@ def _weights(
     expert: tensor,
     depth: tensor,
     column: tensor,
+    dtype: constexpr,
     k_major: constexpr,
     capability: constexpr,
 ) -> tensor:
-    """A [block_n, block_k] block of one expert's weights, scaled, in FP32."""
-    block_n: constexpr = scales.block_shape[2] // 2
+    """One expert's scaled weights as [2 * block_n, block_k]: block_n columns of the gate, then the same of the up."""
+    rows: constexpr = scales.block_shape[3]
     pairs: constexpr = scales.block_shape[1]
     if k_major:
-        block = codes.load([expert, column, depth]).reshape(block_n, pairs * 64)
+        block = codes.load([expert, 0, column, depth]).reshape(rows, pairs * 64)
     else:
-        block = codes.load([expert, depth, column]).reshape(pairs * 64, block_n).T
-    scale = scales.load([expert, depth // 64, 2 * column]).reshape(pairs, block_n, 2).permute(1, 0, 2)
-    scale = decode_e8m0(scale).reshape(block_n, 2 * pairs, 1).broadcast_to(block_n, 2 * pairs, 32)
-    return decode_e4m3(block, capability) * scale.reshape(block_n, pairs * 64)
+        block = codes.load([expert, depth, 0, column]).reshape(pairs * 64, rows).T
+    scale = scales.load([expert, depth // 64, 0, 2 * column]).reshape(pairs, rows, 2).permute(1, 0, 2)
+    scale = decode_e8m0(scale).to(dtype).reshape(rows, 2 * pairs, 1).broadcast_to(rows, 2 * pairs, 32)
+    return decode_e4m3(_reordered(block), capability).to(dtype) * scale.reshape(rows, pairs * 64)
 
 
 @triton.jit(do_not_specialize=["m"])
 def grouped_swiglu(
     x: tensor,
-    w_gate: tensor,
-    w_up: tensor,
-    gate_scale: tensor,
-    up_scale: tensor,
+    weight: tensor,
+    weight_scale: tensor,
     group_list: tensor,
     hidden: tensor,
     count: tensor,
@@ -96,13 +106,13 @@ def grouped_swiglu(
     capability: constexpr,
     chained: constexpr,
 ) -> None:
-    """hidden = silu(x @ w_gate[e]) * (x @ w_up[e]) on the rows of each expert e. `slots` is at least their `count`.
+    """hidden = swiglu(x @ weight[e]) on the rows of each expert e. `slots` is at least their `count`.
 
     The grid has room for any routing. A program finds the expert of its row block, or that there is none.
     """
     block_m: constexpr = x.block_shape[0]
     block_k: constexpr = x.block_shape[1]
-    block_n: constexpr = gate_scale.block_shape[2] // 2
+    block_n: constexpr = weight_scale.block_shape[3] // 2
     blocks_n = tl.cdiv(n, block_n)
     await_previous(chained)
     experts = tl.arange(0, slots)
@@ -117,14 +127,12 @@ def grouped_swiglu(
         expert, end = tl.sum(tl.where(own, experts, 0)), tl.sum(tl.where(own, ends, 0))
         row, column = tl.sum(tl.where(own, starts + within * block_m, 0)), j * block_n
 
-        gate = tl.zeros((block_n, block_m), tl.float32)
-        up = tl.zeros((block_n, block_m), tl.float32)
+        both = tl.zeros((2 * block_n, block_m), tl.float32)
         for depth in range(0, k, block_k):
             tokens = x.load([row, depth]).T
-            gate_block = _weights(w_gate, gate_scale, expert, depth, column, k_major, capability)
-            gate = tl.dot(gate_block.to(x.dtype), tokens, gate)
-            up_block = _weights(w_up, up_scale, expert, depth, column, k_major, capability)
-            up = tl.dot(up_block.to(x.dtype), tokens, up)
+            weights = _weights(weight, weight_scale, expert, depth, column, x.dtype, k_major, capability)
+            both = settled(tl.dot(weights, tokens, both))
+        gate, up = both.reshape(2, block_n, block_m).permute(1, 2, 0).split()
         rows, columns = row + tl.arange(0, block_m), column + tl.arange(0, block_n)
         mask = (rows < end)[:, None] & (columns < n)[None, :]
         store_block(hidden, n, rows, columns, mask, _to_bf16(swiglu(gate, up, "A", limit)).T)

@@ -1,20 +1,36 @@
 """Launches the Triton kernels: decode the tokens, multiply and activate, quantise."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from swiglu_kit import outputs
-from swiglu_kit.backends.triton.launch import card, cdiv, descriptor, launch_chained, row_major, weight_descriptors
+from swiglu_kit.backends.triton.launch import card, cdiv, descriptor, launch_chained, row_major
+from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.backends.triton.tiles import MatmulTiles, TokenTiles
-from swiglu_kit.tiles import TileTable, next_power
+from swiglu_kit.tiles import TileTable, next_power, powers, tunable
 
 from . import kernels_triton
 
-TRITON_GROUPED = TileTable(__file__, "triton", "grouped_swiglu", MatmulTiles)
+
+@dataclass(frozen=True)
+class GroupedTiles(MatmulTiles):
+    """The table's m is the mean number of tokens per expert."""
+
+    block_k: int = tunable(64, powers(64, 512), "depth of one load: whole pairs of scales")
+
+    def shared_bytes(self, itemsize: int) -> int:
+        """BF16 tokens, FP8 weights and their scales."""
+        return self.stages * self.block_k * (2 * self.block_m + 2 * self.block_n + self.block_n // 16) + 1024
+
+
+TRITON_GROUPED = TileTable(__file__, "triton", "grouped_swiglu", GroupedTiles)
 TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize_groups", TokenTiles)
 _DECODED_BLOCKS = 64
 
 
+@replayed
 def forward(
     x: Tensor,
     weight: Tensor,
@@ -39,14 +55,20 @@ def forward(
     )
 
     t = TRITON_GROUPED.choose(1, m=cdiv(m, count), k=k, n=2 * n)
-    halves, k_major = weight_descriptors(weight.view(torch.uint8).chunk(2, 2), t.block_k, t.block_n)
-    scales = [descriptor(row_major(s.flatten(2)), 1, t.block_k // 64, 2 * t.block_n) for s in weight_scale.chunk(2, 2)]
+    t = t.within(gpu.shared_bytes, 1)
+    # With the halves as an axis of their own, one load brings both the gate's and the up's share of a block.
+    halves, k_major = weight.view(torch.uint8).unflatten(2, (2, n)), weight.stride(1) == 1
+    if k_major:
+        codes = descriptor(row_major(halves.permute(0, 2, 3, 1)), 1, 2, t.block_n, t.block_k)
+    else:
+        codes = descriptor(row_major(halves), 1, t.block_k, 2, t.block_n)
+    scales = descriptor(row_major(weight_scale.unflatten(2, (2, n)).flatten(3)), 1, t.block_k // 64, 2, 2 * t.block_n)
     most_blocks = min(m, m // t.block_m + count)  # each group may end in a partial block
     launch_chained(
         kernels_triton.grouped_swiglu,
         (most_blocks * cdiv(n, t.block_n),),
         device,
-        *(descriptor(tokens, t.block_m, t.block_k), *halves, *scales, groups, hidden),
+        *(descriptor(tokens, t.block_m, t.block_k), codes, scales, groups, hidden),
         *(count, m, k, n, limit, cumsum, k_major, slots, t.group, gpu.capability),
         num_warps=t.warps,
         num_stages=t.stages,

@@ -27,7 +27,9 @@ class GroupedTiles(QuantizingTiles):
 @dataclass(frozen=True)
 class DecodingTiles(GroupedTiles):
     blocks: int = tunable(256, powers(64, 512), "blocks of 32 decoded at a time; their FP32 steps must fit UB")
-    pairs: int = tunable(2048, _PAIRS, "pairs of scales that one task transposes; decode tiles merge within its columns")
+    pairs: int = tunable(
+        2048, _PAIRS, "pairs of scales that one task transposes; decode tiles merge within its columns"
+    )
 
     def scale_tile(self, k: int) -> tuple[int, int]:
         """Pairs along K, and columns. Whole columns, so that a decode tile waits for one task."""

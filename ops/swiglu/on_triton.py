@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from swiglu_kit.backends.triton.launch import cdiv, launch
+from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.tiles import TileTable
 
 from . import kernels_triton, tiles
@@ -21,11 +22,13 @@ def _over_blocks(kernel: Any, table: TileTable, like: Tensor, tensors: tuple[Any
     launch(kernel, grid, like.device, *tensors, m, n, *options, t.block_m, t.block_n, num_warps=t.warps)
 
 
+@replayed
 def forward(gate: Tensor, up: Tensor | None, y: Tensor, variant: str, limit: float | None) -> None:
     tensors = (*_strided(gate), *_strided(up), y)
     _over_blocks(kernels_triton.forward, tiles.TRITON_FORWARD, gate, tensors, limit, variant)
 
 
+@replayed
 def backward(
     dy: Tensor, gate: Tensor, up: Tensor | None, d_gate: Tensor | None, d_up: Tensor | None, limit: float | None
 ) -> None:

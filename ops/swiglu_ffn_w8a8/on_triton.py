@@ -6,6 +6,7 @@ from torch import Tensor
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.launch import launch_chained, padded
 from swiglu_kit.backends.triton.linear import linear, partial_sums
+from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.backends.triton.tiles import LinearTiles, TokenTiles
 from swiglu_kit.tiles import TileTable
 
@@ -21,6 +22,7 @@ def _quantized(like: Tensor, m: int, n: int) -> tuple[Tensor, Tensor]:
     return padded(like, (m, n), torch.int8), outputs.empty(like, (m,), torch.float32)
 
 
+@replayed
 def quantize(x: Tensor, q: Tensor, scale: Tensor) -> None:
     m, n = x.shape
     t = TRITON_QUANTIZE.choose(x.itemsize, m=m, n=n)
@@ -28,6 +30,7 @@ def quantize(x: Tensor, q: Tensor, scale: Tensor) -> None:
     launch_chained(kernels_triton.quantize, (m,), x.device, *arguments, num_warps=t.warps)
 
 
+@replayed
 def forward(
     x: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor, y: Tensor, limit: float | None
 ) -> None:

@@ -7,6 +7,7 @@ from swiglu_kit import outputs
 from swiglu_kit.backends.triton.cublas import product
 from swiglu_kit.backends.triton.launch import padded
 from swiglu_kit.backends.triton.linear import add_splits, partial_sums
+from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.backends.triton.tiles import LinearTiles
 from swiglu_kit.ops.fused_swiglu import on_triton as fused
 from swiglu_kit.tiles import TileTable
@@ -17,6 +18,7 @@ TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
 DECODE_ROWS = 16
 
 
+@replayed
 def forward(
     operands: Operands, w_down: Tensor, b_down: Tensor | None, y: Tensor, saved: Saved | None, limit: float | None
 ) -> None:

@@ -34,6 +34,10 @@ def only(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | N
     return [gradient if want else None for gradient, want in zip(gradients, wanted, strict=True)]
 
 
+def poisoning() -> bool:
+    return _poisoned
+
+
 @contextlib.contextmanager
 def poisoned() -> Iterator[None]:
     """Inside the block, outputs start as NaN, or as the lowest integer."""

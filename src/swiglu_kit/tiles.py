@@ -70,6 +70,8 @@ class TileTable(Generic[T]):
     For a built-in operator, an entry of the user's file comes first, at the shape that it was tuned for.
     """
 
+    changes = 0  # counts what may have changed any table's choices, for callers that keep them
+
     def __init__(self, declared_in: str, backend: str, kernel: str, kind: type[T]) -> None:
         self.path = Path(declared_in).with_name("tiles.json")
         self.operator, self.backend, self.kernel, self.kind = self.path.parent.name, backend, kernel, kind
@@ -95,10 +97,12 @@ class TileTable(Generic[T]):
     def overridden(self, override: Override) -> Iterator[None]:
         """Asks `override(itemsize, shape)` first, unless it gives None. Process-wide, so autograd's threads see it."""
         previous, self._override = self._override, override
+        TileTable.changes += 1
         try:
             yield
         finally:
             self._override = previous
+            TileTable.changes += 1
 
     def stored(self, itemsize: int, shape: Shape, *, user: bool = True) -> T:
         """The settings that a shape gets, before they are fitted to it."""
@@ -139,6 +143,7 @@ class TileTable(Generic[T]):
     def forget(self) -> None:
         """Makes the next call read the files again."""
         self._chosen.cache_clear()
+        TileTable.changes += 1
 
     def _owns(self, entry: Entry, path: Path) -> bool:
         ours = (entry["backend"], entry["kernel"]) == (self.backend, self.kernel)

@@ -5,6 +5,8 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+INTERPRETED: constexpr = constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def load_block(pointer: tensor, strides: tl.tuple, rows: tensor, columns: tensor, mask: tensor) -> tensor:
@@ -33,12 +35,33 @@ def grouped_block(index: tensor, blocks_m: tensor, blocks_n: tensor, group: cons
 
 
 @triton.jit
-def load_weights(weight: tensor, depth: tensor, column: tensor, k_major: constexpr) -> tensor:
-    """A [block_n, block_k] block through a descriptor of [N, K] if `k_major`, else of [K, N]."""
-    if k_major:
-        return weight.load([column, depth])
+def settled(accumulator: tensor) -> tensor:
+    """Makes the dot that gave this finish before the loop goes on.
+
+    For a left operand that passes through registers, Triton 3.6's overlapped dots can race and give wrong sums.
+    """
+    if INTERPRETED:
+        return accumulator
     else:
-        return weight.load([depth, column]).T
+        return tl.inline_asm_elementwise("", "=r,0", [accumulator], accumulator.dtype, is_pure=True, pack=1)
+
+
+@triton.jit
+def add_product(
+    accumulator: tensor,
+    weight: tensor,
+    tokens: tensor,
+    depth: tensor,
+    column: tensor,
+    k_major: constexpr,
+    precision: constexpr,
+) -> tensor:
+    """Adds [block_n, block_k] weights times [block_k, block_m] tokens. The descriptor is of [N, K] if `k_major`."""
+    weights = weight.load([column, depth]) if k_major else weight.load([depth, column]).T
+    accumulator = tl.dot(weights, tokens, accumulator, input_precision=precision, out_dtype=accumulator.dtype)
+    if not k_major and weights.dtype.primitive_bitwidth != 16:  # the matrix unit transposes only 16-bit operands
+        accumulator = settled(accumulator)
+    return accumulator
 
 
 @triton.jit

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-INTERPRETED: constexpr = constexpr(triton.knobs.runtime.interpret)
+from swiglu_kit.atoms.blocks_triton import INTERPRETED
+
 # Added to a small FP32 value, it rounds that to a whole number, ties to even, which the lowest bits then hold.
 _ROUNDER: constexpr = constexpr(1.5 * 2**23)
 

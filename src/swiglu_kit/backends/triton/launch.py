@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from swiglu_kit import outputs
+from swiglu_kit.backends.triton.replay import note_launch
 
 _ALIGNMENT = 16  # bytes, for a descriptor's base and row stride
 
@@ -36,9 +37,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
     """Triton launches on the current device, which need not be the tensors'."""
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            kernel[grid](*arguments, **options)
-    else:
-        kernel[grid](*arguments, **options)
+            return launch(kernel, grid, device, *arguments, **options)
+    note_launch(kernel[grid](*arguments, **options), grid, arguments)
 
 
 def launch_chained(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:

@@ -36,7 +36,7 @@ class MatmulTiles(Tiles):
     block_m: int = tunable(128, powers(16, 256), "tokens per block")
     block_n: int = tunable(64, powers(16, 256), "columns of each weight per block; each has its own accumulator")
     block_k: int = tunable(64, powers(32, 512), "depth of one load")
-    warps: int = tunable(4, (4, 8), "warps per program; a thread has registers for 128 accumulators")
+    warps: int = tunable(4, (2, 4, 8), "warps per program; a thread has registers for 128 accumulators")
     stages: int = tunable(3, (2, 3, 4, 5, 6, 8), "loads in flight, which shared memory must hold")
     group: int = tunable(8, powers(1, 32), "row blocks that cross the columns together and share L2")
 
@@ -64,7 +64,7 @@ class MatmulTiles(Tiles):
         while tiles.shared_bytes(itemsize) > shared_bytes:
             if tiles.stages > 3:
                 tiles = replace(tiles, stages=tiles.stages - 1)
-            elif tiles.block_k > 32:
+            elif tiles.block_k > 64:
                 tiles = replace(tiles, block_k=tiles.block_k // 2)
             else:
                 tiles = replace(tiles, block_m=tiles.block_m // 2)

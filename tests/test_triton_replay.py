@@ -1,0 +1,69 @@
+"""Calls that repeat a signature replay recorded launches. Poisoned outputs switch that off, so it is tested here."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import LAYOUTS, assert_same_bits, backends, cases_of, operators, sample, step, tensors_of
+
+from swiglu_kit import outputs, swiglu
+from swiglu_kit.tools.trial import Trial
+
+pytestmark = backends("triton")
+CALLS = 3  # a signature is seen, then recorded, then replayed
+
+
+@pytest.fixture
+def replays(accelerator, monkeypatch):
+    """Counts the replays."""
+    from swiglu_kit.backends.triton import replay
+
+    count, run = [], replay._Plan.run
+    monkeypatch.setattr(outputs, "_poisoned", False)
+    monkeypatch.setattr(replay._Plan, "run", lambda *arguments: (count.append(1), run(*arguments))[1])
+    return count
+
+
+def assert_each_call_matches_a_fresh_launch(trials):
+    for trial in trials:
+        got = step(trial), trial.forward(trial.ours())
+        with outputs.poisoned():
+            assert_same_bits(got[0], step(trial))
+            assert_same_bits(got[1], trial.forward(trial.ours()))
+
+
+@operators()
+def test_a_replay_reads_the_new_tensors(accelerator, replays, cases):
+    shape = {**sample(cases, accelerator), "m": 9}
+    shape = {name: size if name in "me" else -(-size // 64) * 64 for name, size in shape.items()}
+    assert_each_call_matches_a_fresh_launch([accelerator.trial(cases, shape, seed=seed) for seed in range(CALLS)])
+    assert replays
+
+
+@operators()
+@pytest.mark.parametrize("layout", ["misaligned", "sliced"])
+def test_calls_that_copy_an_operand_copy_it_each_time(accelerator, replays, cases, layout):
+    trials = [accelerator.trial(cases, sample(cases, accelerator), seed=seed) for seed in range(CALLS)]
+    for trial in trials:
+        trial.arguments |= {name: LAYOUTS[layout](tensor) for name, tensor in tensors_of(trial).items()}
+    assert_each_call_matches_a_fresh_launch(trials)
+
+
+def test_one_tensor_passed_twice_is_not_mistaken_for_the_rule(accelerator, replays):
+    gate, up = torch.randn(2, 3, 80, device=accelerator.device)
+    for _ in range(CALLS):
+        swiglu(gate, gate)
+    for _ in range(CALLS):
+        torch.testing.assert_close(swiglu(gate, up), torch.nn.functional.silu(gate) * up)
+
+
+def test_new_tile_settings_take_effect(accelerator, replays):
+    cases = cases_of("swiglu")
+    trial = Trial(cases, {"m": 5, "n": 256}, "triton", accelerator.device)
+    for _ in range(CALLS):
+        trial.forward(trial.ours())
+    replays.clear()
+    table = next(table for table in cases.tables if (table.backend, table.kernel) == ("triton", "forward"))
+    with table.forced(dataclasses.replace(table.kind(), block_n=128)):
+        trial.forward(trial.ours())
+    assert not replays
