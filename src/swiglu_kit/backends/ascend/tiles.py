@@ -22,7 +22,7 @@ class VectorTiles(Tiles):
     vec_n: int = tunable(256, powers(64, 8192), "columns of a vector tile; long rows make long bursts to memory")
     vec_nbuffer: int = tunable(2, _MERGES, "vector tiles per task: one's load overlaps another's arithmetic")
     merge_any: bool = tunable(False, (False, True), "a task may also hold vector tiles that share no input or output")
-    stitch: int = fixed(128, "loop iterations scheduled together; each batch ends in a barrier, and needs workspace")
+    stitch: int = fixed(128, "loop iterations between barriers; each needs workspace, and more crash the cost model")
     schedule: int = fixed(3, "PyPTO's L2-affine and fair dispatch; the cost model has no cache to judge it by")
 
     columns: ClassVar[str | None] = None  # the dimension that vec_n cuts, if narrow rows should get taller tiles

@@ -10,6 +10,7 @@ import gc
 import hashlib
 import importlib.util
 import inspect
+import mmap
 import os
 import pickle
 import select
@@ -60,7 +61,9 @@ def _compute(job: dict[str, Any], folder: Path) -> Any:
 
     kernel, arguments = job["kernel"], job["arguments"]
     for name, (shape, dtype) in job["blanks"].items():
-        arguments[name] = torch.zeros(shape, dtype=dtype)
+        # Fresh pages read as zeros, and take no memory until they are written.
+        pages = torch.frombuffer(mmap.mmap(-1, (shape.numel() or 1) * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
+        arguments[name] = pages[: shape.numel()].view(shape)
     options: dict[str, Any] = {}
     if job["want"] == "numbers":
         internals.interpret_on_host()
