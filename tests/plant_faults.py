@@ -48,9 +48,10 @@ FAULTS = [
     Fault(OVERFLOW, f"{TRITON}:swiglu_backward", 'sigmoid(clamped, "A")',
           "tl.exp(clamped) / (1.0 + tl.exp(clamped))", SWIGLU),
 
-    Fault(SUM, f"{PYPTO_FUSED}:backward_weights", "total + part", "fp32(cast(total + part, pypto.DT_BF16))", GRAD),
+    Fault(SUM, f"{PYPTO_FUSED}:backward_weights", "gate_total + gate_part",
+          "fp32(cast(gate_total, pypto.DT_BF16)) + gate_part", GRAD),
     Fault(SUM, f"{PYPTO_FUSED}:backward_activation", "gate_total + gate_part",
-          "fp32(cast(gate_total + gate_part, pypto.DT_BF16))", GRAD),
+          "fp32(cast(gate_total, pypto.DT_BF16)) + gate_part", GRAD),
     Fault(SUM, f"{TRITON_FUSED}:backward_saved", "gate_sum += d_gate_block",
           "gate_sum = (gate_sum + d_gate_block).to(tl.bfloat16).to(tl.float32)", GRAD),
     Fault(SUM, f"{TRITON_FUSED}:_project", "tokens, gate, input",
@@ -64,7 +65,7 @@ FAULTS = [
     Fault(SWAP, f"{PYPTO_FUSED}:forward", "swiglu(gate, up", "swiglu(up, gate", FUSED),
     Fault(SWAP, f"{PYPTO_FUSED}:forward_b", "swiglu(gate, up", "swiglu(up, gate", FUSED),
     Fault(SWAP, f"{PYPTO_FUSED}:backward_activation", "d_gate_tile, d_up_tile =", "d_up_tile, d_gate_tile =", GRAD),
-    Fault(SWAP, f"{PYPTO_FUSED}:backward_weights", "[dw_gate, dw_up]", "[dw_up, dw_gate]", GRAD),
+    Fault(SWAP, f"{PYPTO_FUSED}:backward_weights", "row_tile(d_gate,", "row_tile(d_up,", GRAD),
     Fault(SWAP, f"{PYPTO_FUSED}:backward_input", "), w_gate, ", "), w_up, ", GRAD),
     Fault(SWAP, f"{TRITON_SWIGLU}:forward", "swiglu(gate_block, up_block", "swiglu(up_block, gate_block", SWIGLU),
     Fault(SWAP, f"{TRITON_SWIGLU}:backward", "gate_block, up_block, limit", "up_block, gate_block, limit", SWIGLU),
@@ -108,7 +109,7 @@ def catcher(copy, fault):
     path.write_text(source)
     if caught := re.search(r"^FAILED (.*?) - (AssertionError|assert)", report, re.MULTILINE):
         return caught[1], f"caught by {caught[1]}"
-    return None, "NOT CAUGHT: " + " ".join(report.splitlines()[-3:])[:400]
+    return None, "NOT CAUGHT: " + " ".join(" ".join(report.splitlines()[-2:]).split())[:400]
 
 
 def main(words):

@@ -105,7 +105,11 @@ def test_sums_over_many_small_tiles(target, chunked, numbers_only, monkeypatch):
     jobs, submit = [], pool.submit
     monkeypatch.setattr(pool, "submit", lambda job, *rest: jobs.append(job) or submit(job, *rest))
     monkeypatch.setattr(simulator, "_CHUNK_BYTES", 1 << 17 if chunked else 1 << 40)
-    trial = target.trial(CASES, {"m": 16 * (5 if chunked else 260) + 5, "k": 16, "n": 64})
+    half = 16 * (3 if chunked else 140)
+    trial = target.trial(CASES, {"m": 2 * half + 3, "k": 16, "n": 64})
+    # All but the last three rows cancel, so that even one partial sum rounded to 16 bits swamps the result.
+    x, dy = trial.arguments["x"], trial.dy(torch.empty(2 * half + 3, 64))
+    x[half:-3], dy[half:-3] = x[:half], -dy[:half]
     with row_tiles_of(CASES, 16):
         assert_step_right(trial)
     assert (len(jobs) > len(numbers_only)) == chunked

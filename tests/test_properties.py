@@ -12,9 +12,9 @@ layouts = st.sampled_from([None, *LAYOUTS]).map(lambda name: LAYOUTS.get(name, l
 
 
 def sizes(cases, dimension):
-    """Multiples of whatever divides all of the table's own sizes. Over few columns a relative error is luck."""
+    """Multiples of whatever divides all of the table's own sizes. Over few values a relative error is luck."""
     unit = math.gcd(*(shape[dimension] for shape in [*cases.ragged, cases.quick]))
-    low, high = {"m": (1, 140), "e": (1, 5)}.get(dimension, (16, 200))
+    low, high = {"m": (4, 140), "e": (1, 5)}.get(dimension, (32, 200))
     return st.integers(-(-low // unit), max(2, high // unit)).map(lambda count: count * unit)
 
 
