@@ -54,8 +54,8 @@ FAULTS = [
           "fp32(cast(gate_total, pypto.DT_BF16)) + gate_part", GRAD),
     Fault(SUM, f"{TRITON_FUSED}:backward_saved", "gate_sum += d_gate_block",
           "gate_sum = (gate_sum + d_gate_block).to(tl.bfloat16).to(tl.float32)", GRAD),
-    Fault(SUM, f"{TRITON_FUSED}:_project", "tokens, gate, input",
-          "tokens, gate.to(tl.bfloat16).to(tl.float32), input", FUSED),
+    Fault(SUM, f"{TRITON_FUSED}:_project", "add_product(gate,",
+          "add_product(gate.to(tl.bfloat16).to(tl.float32),", FUSED),
     Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "db + sums", "(db + sums).bfloat16()", GRAD),
     Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "add=dw if", "add=dw.bfloat16().float() if", GRAD),
 
