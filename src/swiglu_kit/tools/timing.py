@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,17 +15,22 @@ from swiglu_kit.cases import Work
 Call = Callable[[], object]
 _SMALL_US = 150  # below this limit, Python's launches would hide the kernels
 _EVICT_BYTES = 128 << 20
-_ROUNDS, _ROUND_US = 5, 15_000
+_ROUNDS, _ROUND_US = 25, 3_000
 
 
 def measure(calls: Sequence[Call], device: torch.device, limit_us: float | None = None) -> list[float]:
-    """Median microseconds of each call. They take turns, so that heat and clocks treat them alike."""
+    """Median microseconds of each call.
+
+    They take short turns in shuffled order. A card at its power limit swings its clock by a tenth, in a rhythm that
+    would favour some places of a fixed order.
+    """
     graphed = device.type == "cuda" and limit_us is not None and limit_us < _SMALL_US
     samplers = [_graph_sampler(call, device) if graphed else _sampler(call, device) for call in calls]
     samples: list[list[float]] = [[] for _ in calls]
+    order = random.Random(0)
     for _ in range(_ROUNDS):
-        for sampler, taken in zip(samplers, samples, strict=True):
-            taken += sampler()
+        for index in order.sample(range(len(calls)), len(calls)):
+            samples[index] += samplers[index]()
     return [statistics.median(taken) for taken in samples]
 
 
@@ -54,7 +60,8 @@ def _evictor(device: torch.device) -> Call:
 def _sampler(call: Call, device: torch.device) -> Callable[[], list[float]]:
     call()
     once = max(_device_times(call, device, 1)[0], 50)
-    return lambda: _device_times(call, device, max(1, int(_ROUND_US / once)), _evictor(device))
+    warm = int(device.type != "cpu")  # a turn's first call starts on an idle device, and so waits for Python
+    return lambda: _device_times(call, device, warm + max(1, int(_ROUND_US / once)), _evictor(device))[warm:]
 
 
 def _graph_sampler(call: Call, device: torch.device) -> Callable[[], list[float]]:
@@ -75,8 +82,8 @@ def _graph_sampler(call: Call, device: torch.device) -> Callable[[], list[float]
     both, alone = captured(evict, call), captured(evict)
 
     def sample() -> list[float]:
-        overhead = statistics.median(_device_times(alone.replay, device, 5))
-        return [(total - overhead) / repeats for total in _device_times(both.replay, device, 5)]
+        overhead = statistics.median(_device_times(alone.replay, device, 3))
+        return [(total - overhead) / repeats for total in _device_times(both.replay, device, 3)]
 
     return sample
 
