@@ -170,10 +170,11 @@ def backward_weights(
             gate_total[:] = gate_total + gate_part
             if both:
                 up_total[:] = up_total + up_part
-        if pypto.is_loop_end(i):
-            dw_gate[0:, 0:] = cast(gate_total, dw_gate.dtype)
-            if both:
-                dw_up[0:, 0:] = cast(up_total, dw_up.dtype)
+    # Not under `is_loop_end`: each branch of the loop compiles the matmuls again, for minutes if they are large.
+    for _ in pypto.loop(1, name="store", idx_name="once"):
+        dw_gate[0:, 0:] = cast(gate_total, dw_gate.dtype)
+        if both:
+            dw_up[0:, 0:] = cast(up_total, dw_up.dtype)
 
 
 def backward_input(

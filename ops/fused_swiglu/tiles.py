@@ -50,9 +50,7 @@ class InputTiles(CubeTiles):
         return 2 * 4 * self.tile_m * shape["k"]  # the two products in FP32
 
     def carried(self, shape: Shape, itemsize: int) -> Any:
-        if self.shares(shape["n"], itemsize):
-            return self
-        return replace(self, l1_reuse=1, cube_nbuffer=min(self.l1_reuse, 4))
+        return self if self.shares(shape["n"], itemsize) else replace(self, l1_reuse=1, cube_nbuffer=1)
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)

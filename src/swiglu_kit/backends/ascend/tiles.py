@@ -129,7 +129,7 @@ class CubeTiles(VectorTiles):
             return [replace(deep, l0_n=n, l1_k=k // itemsize, l1_reuse=1) for n, k in ((128, 2048), (64, 4096))]
         wide = replace(deep, vec_m=16, vec_n=1024, vec_nbuffer=4)
         return [replace(wide, tile_m=m, l1_reuse=reuse) for m, reuse in ((256, 16), (1024, 8), (128, 4))] + [
-            replace(wide, l1_reuse=1, cube_nbuffer=2)  # for operands too deep to stay in L1
+            replace(wide, l1_reuse=1, cube_nbuffer=1)  # for operands too deep to stay in L1
         ]
 
 
