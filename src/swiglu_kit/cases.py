@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +84,10 @@ class Cases:
     tables: Sequence[TileTable] = ()
     published: Mapping[TileTable, Tiles] = field(default_factory=dict)  # the vendor's samples' settings
     baselines: Sequence[Baseline] = ()
+
+    # Set by `folders.load`, for a designer's own operator.
+    folder: Path | None = None
+    backends: tuple[str, ...] = NAMES
 
     @property
     def passes(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Registers a computation with `torch.library`, and spares plain eager calls the dispatcher's cost."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ def primitive(
     `allocate` takes the same arguments and returns the unwritten outputs. `save` and `backward` are autograd's
     `setup_context` and `backward`. Without them, differentiating the result raises an error.
     """
-    registered = torch.library.custom_op(f"swiglu_kit::{name}", compute, mutates_args=())
+    registered = torch.library.custom_op(f"{_namespace(compute.__module__)}::{name}", compute, mutates_args=())
     registered.register_fake(allocate)
     differentiable: Callable[..., Any] = registered
     if save is not None and backward is not None:
@@ -50,6 +51,13 @@ def primitive(
         return (differentiable if needs_grad and torch.is_grad_enabled() else compute)(*arguments)
 
     return call
+
+
+def _namespace(module: str) -> str:
+    """A designer's folder keeps the names of the operator that it started as, and must not replace that one."""
+    if module.startswith("swiglu_kit."):
+        return "swiglu_kit"
+    return f"swiglu_kit_{hashlib.sha256(module.encode()).hexdigest()[:16]}"
 
 
 def _refuse_tangents(name: str, arguments: tuple[Any, ...]) -> None:

@@ -71,7 +71,7 @@ def update(path: Path, change: Callable[[list[Entry]], list[Entry]]) -> None:
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
         with partial.open("w", encoding="utf-8") as file:
-            file.write(_text(change(read_entries(path))))
+            file.write(as_text(change(read_entries(path))))
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
@@ -82,7 +82,7 @@ def update(path: Path, change: Callable[[list[Entry]], list[Entry]]) -> None:
         os.close(folder)
 
 
-def _text(entries: list[Entry]) -> str:
+def as_text(entries: list[Entry]) -> str:
     """One line for each key of an entry, which keeps a file short and its diffs readable."""
 
     def block(entry: Entry) -> str:

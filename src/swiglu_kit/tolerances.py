@@ -17,7 +17,7 @@ class Comparison:
     got: Tensor
     want: Tensor
     arguments: Mapping[str, Any]  # what the golden was called with
-    eager: Callable[[], Tensor]  # the same result from plain PyTorch in the inputs' dtype
+    eager: Callable[[], Tensor] | None  # the same result from plain PyTorch in the inputs' dtype, if the cases have it
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,6 @@ def l2_within(bound: float) -> Tolerance:
 def gradient_l2(c: Comparison) -> Verdict:
     """Relative L2 within the dtype's epsilon and, in 16 bits, within twice the error of PyTorch's own autograd."""
     bound = max(torch.finfo(c.got.dtype).eps, 1e-5)
-    if c.got.dtype != torch.float32 and c.got.numel() >= 256:  # over fewer elements PyTorch's error is luck
+    if c.eager and c.got.dtype != torch.float32 and c.got.numel() >= 256:  # over fewer, PyTorch's error is luck
         bound = min(bound, 2 * relative_l2(c.eager(), c.want))
     return l2_within(bound)(c)

@@ -1,7 +1,7 @@
 """Chooses a backend for a call, and finds the operator's code for it."""
 
 import functools
-import importlib
+import importlib.util
 from types import ModuleType
 
 import torch
@@ -19,6 +19,15 @@ def obstacle(backend: str, device: torch.device) -> str | None:
     return None if backend == "torch" else _OBSTACLES[backend](device)
 
 
+def ascend_device() -> torch.device:
+    """The NPU if there is one, else the CPU, whose tensors the simulator takes."""
+    if importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")
+        if torch.get_device_module("npu").is_available():
+            return torch.device("npu")
+    return torch.device("cpu")
+
+
 @functools.cache
 def choose(backend: str | None, device: torch.device) -> str:
     """The backend asked for, or else the first on the device's priority list that can run."""
@@ -31,5 +40,8 @@ def choose(backend: str | None, device: torch.device) -> str:
 
 @functools.cache
 def load(operator_package: str, backend: str | None, device: torch.device) -> ModuleType:
-    """The operator folder's `on_<backend>.py`."""
-    return importlib.import_module(f".on_{choose(backend, device)}", operator_package)
+    """The operator folder's `on_<backend>.py`. A designer's folder need not have every one."""
+    for name in (choose(backend, device), "torch") if backend is None else (choose(backend, device),):
+        if importlib.util.find_spec(f".on_{name}", operator_package):
+            return importlib.import_module(f".on_{name}", operator_package)
+    raise BackendUnavailableError(f"backend {name!r} cannot run: this operator's folder has no on_{name}.py")

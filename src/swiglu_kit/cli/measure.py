@@ -1,34 +1,15 @@
 """`swiglu check` and `swiglu bench`."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
 from typing import Annotated
 
 import torch
 import typer
 
 from swiglu_kit.cli import options, report
-from swiglu_kit.errors import BackendUnavailableError
 from swiglu_kit.tools import bench as benching
 from swiglu_kit.tools import check as checking
 from swiglu_kit.tools.rows import Row
 from swiglu_kit.tools.trial import Trial
-
-
-@contextlib.contextmanager
-def _running() -> Iterator[None]:
-    """Keeps libraries' chatter off standard output, and reports a shape or host that cannot run as a usage error."""
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    except (BackendUnavailableError, ValueError) as error:
-        options.refuse(str(error))
-    except RuntimeError as error:
-        # The CPU's allocator has no exception class of its own.
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        options.refuse("there is not enough memory for this shape; give a smaller one with --shape")
 
 
 def _finish(rows: list[Row], device: torch.device, as_json: bool, table: report.Layout) -> None:
@@ -47,8 +28,8 @@ def check(
     """Run kernels against their goldens, and print error, tolerance and time."""
     selected = options.operators(operators)
     changes, element = options.sizes(shape, selected), options.dtype(dtype)
-    backend, device = options.target(backend)
-    with _running():
+    backend, device = options.target(backend, selected)
+    with options.running():
         shapes = [options.resized(c.quick if device.type == "cpu" else c.reference, changes) for c in selected]
         rows = checking.check(Trial(c, s, backend, device, element) for c, s in zip(selected, shapes, strict=True))
     _finish(rows, device, as_json, report.CHECK)
@@ -65,7 +46,7 @@ def bench(
     """Time kernels beside their peers and the hardware's limit."""
     selected = options.operators(operators)
     changes, element = options.sizes(shape, selected), options.dtype(dtype)
-    backend, device = options.target(backend)
+    backend, device = options.target(backend, selected)
     if backend == "triton" and device.type == "cpu":
         options.refuse("Triton's interpreter has no time worth measuring; bench needs a GPU for this backend")
     if only is not None:
@@ -74,7 +55,7 @@ def bench(
         if not selected:
             options.refuse(f"there is no pass {only!r}; the passes are {', '.join(valid)}")
     rows = []
-    with _running():
+    with options.running():
         for cases in selected:
             shapes = cases.bench.get(backend, [cases.quick])
             for each in [options.resized(shapes[0], changes)] if changes else shapes:

@@ -1,20 +1,26 @@
 """The options that commands share, and what they select."""
 
-import importlib.util
+import contextlib
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import torch
 import typer
 
-from swiglu_kit import backends
+from swiglu_kit import backends, folders
 from swiglu_kit.arguments import FLOATS
 from swiglu_kit.cases import Cases
+from swiglu_kit.errors import BackendUnavailableError
 from swiglu_kit.registry import kernel_registry
 from swiglu_kit.tiles import Shape
 
-Operators = Annotated[list[str] | None, typer.Argument(metavar="[OPERATOR]...", help="Default: all of them.")]
+Operators = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[OPERATOR]...", help="Built-in names, or your own folders. Default: all built in."),
+]
 Backend = Annotated[
     str | None,
     typer.Option(help="ascend, triton or torch. Default: the accelerator, else the Ascend simulator, else torch."),
@@ -29,24 +35,58 @@ def refuse(message: str) -> NoReturn:
     raise typer.Exit(2)
 
 
-def operators(names: Sequence[str] | None) -> list[Cases]:
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """Keeps libraries' chatter off standard output, and reports what the user can mend as a usage error."""
     try:
-        return [kernel_registry.get_op(name).cases for name in names or kernel_registry.names()]
-    except ValueError as error:
-        refuse(str(error))
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except Exception as error:
+        # The CPU's allocator has no exception class of its own.
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            refuse("there is not enough memory for this shape; give a smaller one with --shape")
+        if blamed := folders.blame(error):
+            refuse(blamed)
+        if isinstance(error, BackendUnavailableError | ValueError | OSError):
+            refuse(str(error))
+        raise
 
 
-def _accelerator() -> torch.device:
-    if importlib.util.find_spec("torch_npu"):
-        importlib.import_module("torch_npu")
-        if torch.get_device_module("npu").is_available():
-            return torch.device("npu")
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def operators(names: Sequence[str] | None) -> list[Cases]:
+    """Built-in operators by name, and designers' own by their folder's path."""
+    with running():
+        return [cases for name in names or kernel_registry.names() for cases in _named(name, asked=bool(names))]
 
 
-def target(backend: str | None) -> tuple[str, torch.device]:
+def _named(name: str, asked: bool) -> list[Cases]:
+    built_in, path = kernel_registry.names(), Path(name).expanduser()
+    if name in built_in:
+        if asked and (path / "cases.py").is_file():
+            typer.echo(f"Using the built-in {name}. For the folder of that name, write ./{name}", err=True)
+        return [kernel_registry.get_op(name).cases]
+    if not name or not path.is_dir():
+        refuse(f"there is no operator {name!r}, nor a folder of that name; the operators are {', '.join(built_in)}")
+    return folders.load(path)
+
+
+def operator(name: str) -> Cases:
+    first, *others = operators([name])
+    return refuse(f"{name} has {1 + len(others)} tables in CASES, and this command takes one") if others else first
+
+
+def target(backend: str | None, selected: Sequence[Cases] = ()) -> tuple[str, torch.device]:
     """The backend, and the device that its tensors go on."""
-    device = _accelerator()
+    device = backends.ascend_device()
+    for cases in selected:
+        if backend in backends.NAMES and backend not in cases.backends:
+            refuse(f"{cases.name} has no on_{backend}.py; its backends are {', '.join(cases.backends)}")
+    # A designer's folder has PyPTO kernels only, so a GPU is of no use to it.
+    if (
+        device.type == "cpu"
+        and torch.cuda.is_available()
+        and (backend or all("triton" in c.backends for c in selected))
+    ):
+        device = torch.device("cuda")
     if backend is None:
         if device.type != "cpu":
             return backends.choose(None, device), device

@@ -1,16 +1,13 @@
 """`swiglu tune`."""
 
-import contextlib
 import dataclasses
 import json
-import sys
 import time
 from typing import Annotated, Any
 
 import typer
 
 from swiglu_kit.cli import options
-from swiglu_kit.errors import BackendUnavailableError
 from swiglu_kit.tiles import Shape, Tiles
 from swiglu_kit.tools import check
 from swiglu_kit.tools import tune as tuning
@@ -33,31 +30,28 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search tile settings, check the winner's numbers, and store it where later calls use it."""
-    [cases] = options.operators([operator])
+    cases = options.operator(operator)
     changes, element = options.sizes(shape, [cases]), options.dtype(dtype)
-    backend, device = options.target(backend)
+    backend, device = options.target(backend, [cases])
     if backend == "triton" and device.type == "cpu":
         options.refuse("Triton's interpreter has no time worth measuring; tune needs a GPU for this backend")
     if not any(table.backend == backend for table in cases.tables):
         options.refuse(f"{cases.name} has no tile settings for the {backend} backend")
     outcomes: list[tuning.Outcome] = []
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            sizes = options.resized(cases.bench.get(backend, [cases.quick])[0], changes)
-            chosen = _selected(targets(Trial(cases, sizes, backend, device, element)), kernel, published)
-            paths = [tuning.destination(target, in_place) for target in chosen]
-            deadline = time.monotonic() + seconds
-            for index, (target, path) in enumerate(zip(chosen, paths, strict=True)):
-                share = max(deadline - time.monotonic(), 0) / (len(chosen) - index)
-                print(f"Tuning {_label(target)} for up to {share:.0f} s. Ctrl-C keeps the best so far.")
-                start = cases.published[target.table] if published else None
-                progress = _Progress(time.monotonic() + share)
-                outcomes.append(tuning.tune(target, path, share, start=start, candidates=candidates, progress=progress))
-                deadline += max(time.monotonic() - progress.end, 0)  # checking is not searching
-                if outcomes[-1].interrupted:
-                    break
-    except (BackendUnavailableError, ValueError, OSError) as error:
-        options.refuse(str(error))
+    with options.running():
+        sizes = options.resized(cases.bench.get(backend, [cases.quick])[0], changes)
+        chosen = _selected(targets(Trial(cases, sizes, backend, device, element)), kernel, published)
+        paths = [tuning.destination(target, in_place) for target in chosen]
+        deadline = time.monotonic() + seconds
+        for index, (target, path) in enumerate(zip(chosen, paths, strict=True)):
+            share = max(deadline - time.monotonic(), 0) / (len(chosen) - index)
+            print(f"Tuning {_label(target)} for up to {share:.0f} s. Ctrl-C keeps the best so far.")
+            start = cases.published[target.table] if published else None
+            progress = _Progress(time.monotonic() + share)
+            outcomes.append(tuning.tune(target, path, share, start=start, candidates=candidates, progress=progress))
+            deadline += max(time.monotonic() - progress.end, 0)  # checking is not searching
+            if outcomes[-1].interrupted:
+                break
     print(json.dumps(list(map(_as_json, outcomes)), indent=1) if as_json else "\n".join(map(_summary, outcomes)))
     raise typer.Exit(130 if outcomes[-1].interrupted else int(any(outcome.failed for outcome in outcomes)))
 

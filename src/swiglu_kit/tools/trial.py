@@ -65,13 +65,15 @@ class Trial:
     def comparisons(self, pass_: str, results: Mapping[str, Tensor]) -> list[Comparison]:
         @functools.cache
         def eager() -> Results:
-            assert self.cases.eager is not None, f"{self.cases.name} needs `eager` for this tolerance"
+            assert self.cases.eager is not None
             return self.run(pass_, self.cases.eager)
+
+        def rival(name: str) -> Callable[[], Tensor] | None:
+            return None if self.cases.eager is None else lambda: eager()[name]
 
         golden, prefix = self.golden(pass_), "" if pass_ == "forward" else "d"
         return [
-            Comparison(prefix + name, got, golden[name], self.arguments, lambda name=name: eager()[name])  # type: ignore[misc]
-            for name, got in results.items()
+            Comparison(prefix + name, got, golden[name], self.arguments, rival(name)) for name, got in results.items()
         ]
 
     def judge(self, pass_: str, comparison: Comparison) -> Verdict:
