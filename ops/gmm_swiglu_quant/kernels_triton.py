@@ -55,7 +55,7 @@ def _larger(a: tensor, b: tensor) -> tensor:
 
 @triton.jit
 def _group_ends(group_list: tensor, experts: tensor, count: tensor, m: tensor, cumsum: constexpr) -> tensor:
-    """The row at which each of these experts' group ends: never decreasing and within [0, m], whatever the list holds."""
+    """The row at which each expert's group ends: never decreasing and within [0, m], whatever the list holds."""
     entries = tl.load(group_list + experts, (experts >= 0) & (experts < count), 0).to(tl.int64)
     entries = tl.minimum(tl.maximum(entries, 0), m)
     if cumsum:

@@ -1,32 +1,15 @@
 """Launches the Triton kernels: decode the tokens, multiply and activate, quantise."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.launch import card, cdiv, descriptor, launch_chained, row_major
 from swiglu_kit.backends.triton.replay import replayed
-from swiglu_kit.backends.triton.tiles import MatmulTiles, TokenTiles
-from swiglu_kit.tiles import TileTable, next_power, powers, tunable
+from swiglu_kit.tiles import next_power
 
-from . import kernels_triton
+from . import kernels_triton, tiles
 
-
-@dataclass(frozen=True)
-class GroupedTiles(MatmulTiles):
-    """The table's m is the mean number of tokens per expert."""
-
-    block_k: int = tunable(64, powers(64, 512), "depth of one load: whole pairs of scales")
-
-    def shared_bytes(self, itemsize: int) -> int:
-        """BF16 tokens, FP8 weights and their scales."""
-        return self.stages * self.block_k * (2 * self.block_m + 2 * self.block_n + self.block_n // 16) + 1024
-
-
-TRITON_GROUPED = TileTable(__file__, "triton", "grouped_swiglu", GroupedTiles)
-TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize_groups", TokenTiles)
 _DECODED_BLOCKS = 64
 
 
@@ -54,7 +37,7 @@ def forward(
         *(x.view(torch.uint8), x.stride(), x_scale, x_scale.stride(), tokens, k, _DECODED_BLOCKS, gpu.capability),
     )
 
-    t = TRITON_GROUPED.choose(1, m=cdiv(m, count), k=k, n=2 * n)
+    t = tiles.TRITON_GROUPED.choose(1, m=cdiv(m, count), k=k, n=2 * n)
     t = t.within(gpu.shared_bytes, 1)
     # With the halves as an axis of their own, one load brings both the gate's and the up's share of a block.
     halves, k_major = weight.view(torch.uint8).unflatten(2, (2, n)), weight.stride(1) == 1
@@ -74,6 +57,6 @@ def forward(
         num_stages=t.stages,
     )
 
-    rows = TRITON_QUANTIZE.choose(2, m=m, n=n)
+    rows = tiles.TRITON_QUANTIZE.choose(2, m=m, n=n)
     arguments = hidden, groups, q, scale, count, n, cumsum, slots, rows.block
     launch_chained(kernels_triton.quantize_groups, (m,), device, *arguments, num_warps=rows.warps)

@@ -6,6 +6,7 @@ from typing import Any
 
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import QuantizingTiles
+from swiglu_kit.backends.triton.tiles import MatmulTiles, TokenTiles
 from swiglu_kit.golden.quantize import BLOCK
 from swiglu_kit.tiles import Shape, TileTable, fixed, next_power, powers, tunable
 
@@ -47,7 +48,20 @@ class DecodingTiles(GroupedTiles):
         return super().buffer_use(itemsize) | decoding
 
 
+@dataclass(frozen=True)
+class ScaledTiles(MatmulTiles):
+    """The table's m is the mean number of tokens per expert."""
+
+    block_k: int = tunable(64, powers(64, 512), "depth of one load: whole pairs of scales")
+
+    def shared_bytes(self, itemsize: int) -> int:
+        """BF16 tokens, FP8 weights and their scales."""
+        return self.stages * self.block_k * (2 * self.block_m + 2 * self.block_n + self.block_n // 16) + 1024
+
+
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", DecodingTiles)
 ASCEND_950 = TileTable(__file__, "ascend", "forward_950", GroupedTiles)
+TRITON_GROUPED = TileTable(__file__, "triton", "grouped_swiglu", ScaledTiles)
+TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize_groups", TokenTiles)
 
-TABLES = (ASCEND_FORWARD, ASCEND_950)
+TABLES = (ASCEND_FORWARD, ASCEND_950, TRITON_GROUPED, TRITON_QUANTIZE)

@@ -7,15 +7,8 @@ from swiglu_kit import outputs
 from swiglu_kit.backends.triton.launch import launch_chained, padded
 from swiglu_kit.backends.triton.linear import linear, partial_sums
 from swiglu_kit.backends.triton.replay import replayed
-from swiglu_kit.backends.triton.tiles import LinearTiles, TokenTiles
-from swiglu_kit.tiles import TileTable
 
-from . import kernels_triton
-
-TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize", TokenTiles)
-TRITON_UP = TileTable(__file__, "triton", "up", LinearTiles)
-TRITON_ACTIVATE = TileTable(__file__, "triton", "activate", TokenTiles)
-TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
+from . import kernels_triton, tiles
 
 
 def _quantized(like: Tensor, m: int, n: int) -> tuple[Tensor, Tensor]:
@@ -25,7 +18,7 @@ def _quantized(like: Tensor, m: int, n: int) -> tuple[Tensor, Tensor]:
 @replayed
 def quantize(x: Tensor, q: Tensor, scale: Tensor) -> None:
     m, n = x.shape
-    t = TRITON_QUANTIZE.choose(x.itemsize, m=m, n=n)
+    t = tiles.TRITON_QUANTIZE.choose(x.itemsize, m=m, n=n)
     arguments = x, x.stride(), q, q.stride(0), scale, n, t.block
     launch_chained(kernels_triton.quantize, (m,), x.device, *arguments, num_warps=t.warps)
 
@@ -38,9 +31,9 @@ def forward(
     x_q, x_scale = _quantized(x, m, h)
     quantize(x, x_q, x_scale)
 
-    sums = partial_sums(TRITON_UP.choose(1, m=m, k=h, n=2 * i), x_q, w13)
+    sums = partial_sums(tiles.TRITON_UP.choose(1, m=m, k=h, n=2 * i), x_q, w13)
     hidden, hidden_scale = _quantized(x, m, i)
-    t = TRITON_ACTIVATE.choose(4, m=m, n=i)
+    t = tiles.TRITON_ACTIVATE.choose(4, m=m, n=i)
     arguments = (
         sums,
         x_scale,
@@ -55,4 +48,4 @@ def forward(
     )
     launch_chained(kernels_triton.activate, (m,), x.device, *arguments, num_warps=t.warps)
 
-    linear(TRITON_DOWN.choose(1, m=m, k=i, n=h), hidden, w2, y, scales=(hidden_scale, w2_scale))
+    linear(tiles.TRITON_DOWN.choose(1, m=m, k=i, n=h), hidden, w2, y, scales=(hidden_scale, w2_scale))

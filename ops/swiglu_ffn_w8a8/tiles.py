@@ -5,6 +5,7 @@ from typing import Any
 
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import QuantizingTiles
+from swiglu_kit.backends.triton.tiles import LinearTiles, TokenTiles
 from swiglu_kit.tiles import Shape, TileTable, next_power, powers, tunable
 
 
@@ -34,5 +35,9 @@ class FfnTiles(QuantizingTiles):
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", FfnTiles)
 ASCEND_QUANTIZE = TileTable(__file__, "ascend", "quantize_rows", QuantizingTiles)
+TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize", TokenTiles)
+TRITON_UP = TileTable(__file__, "triton", "up", LinearTiles)
+TRITON_ACTIVATE = TileTable(__file__, "triton", "activate", TokenTiles)
+TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
 
-TABLES = (ASCEND_FORWARD, ASCEND_QUANTIZE)
+TABLES = (ASCEND_FORWARD, ASCEND_QUANTIZE, TRITON_QUANTIZE, TRITON_UP, TRITON_ACTIVATE, TRITON_DOWN)

@@ -1,4 +1,4 @@
-"""The MLP on a GPU: `fused_swiglu`'s kernels, with the down projection in Triton for few tokens and in cuBLAS for many."""
+"""`fused_swiglu`'s kernels, with the down projection in Triton for few tokens and in cuBLAS for many."""
 
 import torch
 from torch import Tensor
@@ -8,14 +8,9 @@ from swiglu_kit.backends.triton.cublas import product
 from swiglu_kit.backends.triton.launch import padded
 from swiglu_kit.backends.triton.linear import add_splits, partial_sums
 from swiglu_kit.backends.triton.replay import replayed
-from swiglu_kit.backends.triton.tiles import LinearTiles
 from swiglu_kit.ops.fused_swiglu import on_triton as fused
-from swiglu_kit.tiles import TileTable
 
-from . import Gradients, Operands, Saved
-
-TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
-DECODE_ROWS = 16
+from . import Gradients, Operands, Saved, tiles
 
 
 @replayed
@@ -25,8 +20,8 @@ def forward(
     m, (i, n) = len(y), w_down.shape
     hidden = padded(y, (m, i))
     fused.forward(operands, hidden, saved, "A", limit)
-    if m <= DECODE_ROWS:
-        add_splits(partial_sums(TRITON_DOWN.choose(y.itemsize, m=m, k=i, n=n), hidden, w_down), b_down, y)
+    if m <= tiles.DECODE_ROWS:
+        add_splits(partial_sums(tiles.TRITON_DOWN.choose(y.itemsize, m=m, k=i, n=n), hidden, w_down), b_down, y)
     else:
         product(hidden, w_down, y, add=b_down)
 

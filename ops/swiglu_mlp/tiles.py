@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from swiglu_kit.backends.ascend.tiles import CubeTiles
+from swiglu_kit.backends.triton.tiles import LinearTiles
 from swiglu_kit.tiles import Shape, TileTable, powers, tunable
 
 
@@ -42,5 +43,8 @@ class ForwardTiles(CubeTiles):
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)
 ASCEND_DOWN = TileTable(__file__, "ascend", "backward_down", CubeTiles)
+TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
+# Fixed: up to this many tokens the down projection is ours. With more, cuBLAS is faster.
+DECODE_ROWS = 64
 
-TABLES = (ASCEND_FORWARD, ASCEND_DOWN)
+TABLES = (ASCEND_FORWARD, ASCEND_DOWN, TRITON_DOWN)

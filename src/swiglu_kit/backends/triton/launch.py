@@ -42,7 +42,7 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
 
 
 def launch_chained(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
-    """On Hopper the kernel is set up while the one before it still runs. It passes its last argument to `await_previous`."""
+    """On Hopper the kernel starts while the one before still runs. It gives its last argument to `await_previous`."""
     chained = card(device).capability >= 90
     launch(kernel, grid, device, *arguments, chained, launch_pdl=chained, **options)
 
@@ -82,7 +82,7 @@ def descriptor(tensor: Tensor | None, *block: int) -> TensorDescriptor | None:
 
 
 def weight_descriptors(weights: Sequence[Tensor], block_k: int, block_n: int) -> tuple[list[Any], bool]:
-    """For [..., K, N] weights, read in place in either order, and whether they describe them K-major, as [..., N, K]."""
+    """For [..., K, N] weights, read in place in either order, and whether that is K-major, as [..., N, K]."""
     *stack, depth_stride, column_stride = weights[0].stride()
     one_each = [1] * len(stack)
     if depth_stride == 1 and column_stride != 1:
