@@ -1,18 +1,22 @@
 """Tile settings. The tuned values are in tiles.json."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import CubeTiles
 from swiglu_kit.backends.triton.tiles import LinearTiles
-from swiglu_kit.tiles import Shape, TileTable, powers, tunable
+from swiglu_kit.tiles import Shape, TileTable, next_power, powers, tunable
+
+_DOWN_COLUMNS = (32, 48, 64, 96, 128)
 
 
 @dataclass(frozen=True)
 class ForwardTiles(CubeTiles):
     """The inherited cube tiles are gate's and up's. The down projection is narrow and deep, so it has its own."""
 
-    down_n: int = tunable(128, (32, 48, 64, 96, 128), "its L0 tile; at a small batch, enough to give each core one")
+    down_n: int = tunable(128, _DOWN_COLUMNS, "its L0 tile; at a small batch, enough to give each core one")
     down_k: int = tunable(256, powers(128, 8192), "depth of its L1 tile")
 
     def _down(self) -> CubeTiles:
@@ -32,13 +36,21 @@ class ForwardTiles(CubeTiles):
         tiles = super().fitted(shape, itemsize)
         return replace(tiles, down_k=tiles.down_k // 2) if itemsize == 4 and tiles.broken_rule(itemsize) else tiles
 
-    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+    def carried(self, shape: Shape, itemsize: int) -> Any:
         if shape["m"] > 128:
-            return [replace(lead, down_k=lead.l1_k) for lead in super().leads(shape, itemsize)]
+            return self
+        # One task for each cube core, in both stages.
+        reuse = math.ceil(2 * shape["i"] / self.l0_n / chip.CUBE_CORES)
+        columns = next((n for n in _DOWN_COLUMNS if n * chip.CUBE_CORES >= shape["h"]), _DOWN_COLUMNS[-1])
+        return replace(self, l1_reuse=min(reuse, self.l1_reuse), down_n=columns)
+
+    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+        rows = min(512, max(16, next_power(shape["m"])))  # each row tile reads all the weights
+        depth = (1024 if rows <= 64 else 512) * 2 // itemsize
+        deep = replace(self, tile_m=rows, l0_m=min(rows, 128), l0_n=128, l1_k=depth, down_k=depth)
         # A small batch has too many short tasks for the scheduler, unless each task holds several tiles.
-        deep = super().leads(shape, itemsize)[0]
-        deep = replace(deep, vec_m=min(deep.l0_m, 32), down_k=deep.l1_k)
-        return [replace(deep, l1_reuse=reuse, down_n=columns) for reuse, columns in ((4, 128), (4, 96), (8, 96))]
+        merges = ((8, 96), (4, 96), (4, 128)) if rows <= 64 else ((2, 128), (4, 128), (2, 96))
+        return [replace(deep, l1_reuse=reuse, down_n=columns) for reuse, columns in merges]
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)
