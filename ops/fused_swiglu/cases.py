@@ -64,6 +64,7 @@ FUSED_SWIGLU = Cases(
     quick=_rows(700),
     ragged=[{"m": 1, "k": 64, "n": 128}, {"m": 127, "k": 67, "n": 131}, {"m": 257, "k": 96, "n": 200}],
     bench={"ascend": [_rows(16384), _rows(700)], "triton": [_rows(220000)]},
+    from_model=lambda model: {"k": model.hidden, "n": model.intermediate},
     variants=[
         Variant("variant B", {"variant": "B"}, backends=("ascend",)),
         Variant("recompute", {"recompute": True}, passes=("backward",), backends=("triton", "torch")),

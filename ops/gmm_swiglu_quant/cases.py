@@ -125,6 +125,7 @@ GMM_SWIGLU_QUANT = Cases(
         "ascend": [_REFERENCE],
         "triton": [_REFERENCE, {"e": 32, "m": 256, "k": 7168, "n": 4096}, {"e": 8, "m": 8192, "k": 7168, "n": 4096}],
     },
+    from_model=lambda model: {"e": model.experts, "k": model.hidden, "n": 2 * model.expert},
     other_chips=[
         OtherChip(
             "950",

@@ -35,6 +35,7 @@ SWIGLU = Cases(
     quick={"m": 37, "n": 12288},
     ragged=[{"m": 1, "n": 64}, {"m": 63, "n": 1003}, {"m": 129, "n": 257}],
     bench={"ascend": [{"m": 4096, "n": 12288}], "triton": [{"m": 8192, "n": 12288}, {"m": 1, "n": 12288}]},
+    from_model=lambda model: {"n": model.intermediate},
     variants=[Variant("variant B", {"variant": "B"}, backends=("ascend", "triton"))],
     eager=peers.eager_swiglu,
     peers=lambda device: {name: _by_name(function) for name, function in peers.activations(device).items()},

@@ -91,6 +91,7 @@ SWIGLU_MLP = Cases(
     quick={"m": 16, "h": 128, "i": 256},
     ragged=[{"m": 1, "h": 64, "i": 128}, {"m": 15, "h": 67, "i": 131}, {"m": 129, "h": 96, "i": 200}],
     bench={"ascend": [_batch(1), _batch(16)], "triton": [_batch(1), _batch(16), _batch(4096), _batch(8192)]},
+    from_model=lambda model: {"h": model.hidden, "i": model.intermediate},
     variants=[
         Variant("variant B", {"variant": "B"}, backends=("ascend",)),
         Variant("recompute", {"recompute": True}, passes=("backward",), backends=("triton", "torch")),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from swiglu_kit.backends import NAMES
+from swiglu_kit.model_config import Model
 from swiglu_kit.tiles import Shape, Tiles, TileTable
 from swiglu_kit.tolerances import Tolerance, gradient_l2
 
@@ -73,6 +74,7 @@ class Cases:
     quick: Shape  # what `check` runs in the simulator and on the CPU
     ragged: Sequence[Shape] = ()  # small shapes with tails, for the tests
     bench: Mapping[str, Sequence[Shape]] = field(default_factory=dict)  # by backend; else `quick`
+    from_model: Callable[[Model], Shape] | None = None  # the sizes that `--model` sets
 
     golden_backward: Callable[..., dict[str, Tensor]] | None = None  # of dy and the inputs; gradients by input name
     gradient_tolerance: Tolerance = gradient_l2

@@ -22,16 +22,17 @@ def check(
     operators: options.Operators = None,
     backend: options.Backend = None,
     shape: options.ShapeText = None,
+    model: options.ModelPath = None,
     dtype: options.Dtype = "bfloat16",
     as_json: options.Json = False,
 ) -> None:
     """Run kernels against their goldens, and print error, tolerance and time."""
     selected = options.operators(operators)
-    changes, element = options.sizes(shape, selected), options.dtype(dtype)
+    changes, element = options.changes(selected, shape, model), options.dtype(dtype)
     backend, device = options.target(backend, selected)
     with options.running():
-        shapes = [options.resized(c.quick if device.type == "cpu" else c.reference, changes) for c in selected]
-        rows = checking.check(Trial(c, s, backend, device, element) for c, s in zip(selected, shapes, strict=True))
+        shapes = {c: options.resized(c.quick if device.type == "cpu" else c.reference, changes[c]) for c in changes}
+        rows = checking.check(Trial(cases, sizes, backend, device, element) for cases, sizes in shapes.items())
     _finish(rows, device, as_json, report.CHECK)
 
 
@@ -39,25 +40,26 @@ def bench(
     operators: options.Operators = None,
     backend: options.Backend = None,
     shape: options.ShapeText = None,
+    model: options.ModelPath = None,
     dtype: options.Dtype = "bfloat16",
     only: Annotated[str | None, typer.Option("--pass", help="forward or backward. Default: both.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Time kernels beside their peers and the hardware's limit."""
     selected = options.operators(operators)
-    changes, element = options.sizes(shape, selected), options.dtype(dtype)
+    changes, element = options.changes(selected, shape, model), options.dtype(dtype)
     backend, device = options.target(backend, selected)
     if backend == "triton" and device.type == "cpu":
         options.refuse("Triton's interpreter has no time worth measuring; bench needs a GPU for this backend")
     if only is not None:
-        valid = dict.fromkeys(pass_ for cases in selected for pass_ in cases.passes)
-        selected = [cases for cases in selected if only in cases.passes]
-        if not selected:
+        valid = dict.fromkeys(pass_ for cases in changes for pass_ in cases.passes)
+        changes = {cases: sizes for cases, sizes in changes.items() if only in cases.passes}
+        if not changes:
             options.refuse(f"there is no pass {only!r}; the passes are {', '.join(valid)}")
     rows = []
     with options.running():
-        for cases in selected:
+        for cases, sizes in changes.items():
             shapes = cases.bench.get(backend, [cases.quick])
-            for each in [options.resized(shapes[0], changes)] if changes else shapes:
+            for each in [options.resized(shapes[0], sizes)] if sizes else shapes:
                 rows += benching.bench(Trial(cases, each, backend, device, element), [only] if only else None)
     _finish(rows, device, as_json, report.BENCH)

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import torch
 import typer
 
-from swiglu_kit import backends, folders
+from swiglu_kit import backends, folders, model_config
 from swiglu_kit.arguments import FLOATS
 from swiglu_kit.cases import Cases
 from swiglu_kit.errors import BackendUnavailableError
@@ -26,6 +26,10 @@ Backend = Annotated[
     typer.Option(help="ascend, triton or torch. Default: the accelerator, else the Ascend simulator, else torch."),
 ]
 ShapeText = Annotated[str | None, typer.Option("--shape", help="Sizes to change, such as m=700,k=512,n=1024.")]
+ModelPath = Annotated[
+    Path | None,
+    typer.Option("--model", help="Take the widths from a Hugging Face config.json. --shape overrides them."),
+]
 Dtype = Annotated[str, typer.Option(help="bfloat16, float16 or float32.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON array and nothing else.")]
 
@@ -74,19 +78,19 @@ def operator(name: str) -> Cases:
     return refuse(f"{name} has {1 + len(others)} tables in CASES, and this command takes one") if others else first
 
 
+def _accelerator() -> torch.device:
+    device = backends.ascend_device()
+    return torch.device("cuda") if device.type == "cpu" and torch.cuda.is_available() else device
+
+
 def target(backend: str | None, selected: Sequence[Cases] = ()) -> tuple[str, torch.device]:
     """The backend, and the device that its tensors go on."""
-    device = backends.ascend_device()
+    device = _accelerator()
     for cases in selected:
         if backend in backends.NAMES and backend not in cases.backends:
             refuse(f"{cases.name} has no on_{backend}.py; its backends are {', '.join(cases.backends)}")
-    # A designer's folder has PyPTO kernels only, so a GPU is of no use to it.
-    if (
-        device.type == "cpu"
-        and torch.cuda.is_available()
-        and (backend or all("triton" in c.backends for c in selected))
-    ):
-        device = torch.device("cuda")
+    if backend is None and device.type == "cuda" and any("triton" not in cases.backends for cases in selected):
+        device = torch.device("cpu")  # a designer's PyPTO kernels run in the simulator
     if backend is None:
         if device.type != "cpu":
             return backends.choose(None, device), device
@@ -121,6 +125,27 @@ def sizes(text: str | None, selected: Sequence[Cases]) -> dict[str, int]:
         if name in found:
             refuse(f"--shape gives {name} twice")
         found[name] = int(match[2])
+    return found
+
+
+def changes(selected: Sequence[Cases], shape: str | None, model: Path | None) -> dict[Cases, Shape]:
+    """Each operator's sizes from `--model` and `--shape`. With a dense model, those that need experts drop out."""
+    given = sizes(shape, selected)
+    if model is None:
+        return dict.fromkeys(selected, given)
+    found: dict[Cases, Shape] = {}
+    with running():
+        config = model_config.read(model)
+    for cases in selected:
+        if cases.from_model is None:
+            refuse(f"{cases.name} cannot take --model: its Cases has no from_model")
+        with running():
+            try:
+                found[cases] = {**cases.from_model(config), **given}
+            except model_config.NoExpertsError as error:
+                if not found and cases is selected[-1]:
+                    raise
+                print(f"Leaving out {cases.name}, since {error}.")
     return found
 
 

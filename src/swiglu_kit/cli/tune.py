@@ -21,6 +21,7 @@ def tune(
     operator: Annotated[str, typer.Argument(metavar="OPERATOR")],
     backend: options.Backend = None,
     shape: options.ShapeText = None,
+    model: options.ModelPath = None,
     dtype: options.Dtype = "bfloat16",
     kernel: Annotated[list[str] | None, typer.Option(help="Tune only this kernel; may be repeated.")] = None,
     seconds: Annotated[int, typer.Option(min=1, help="Time to search, shared among the kernels.")] = 240,
@@ -31,7 +32,7 @@ def tune(
 ) -> None:
     """Search tile settings, check the winner's numbers, and store it where later calls use it."""
     cases = options.operator(operator)
-    changes, element = options.sizes(shape, [cases]), options.dtype(dtype)
+    changes, element = options.changes([cases], shape, model)[cases], options.dtype(dtype)
     backend, device = options.target(backend, [cases])
     if backend == "triton" and device.type == "cpu":
         options.refuse("Triton's interpreter has no time worth measuring; tune needs a GPU for this backend")
