@@ -91,6 +91,37 @@ def forward(
         store_transposed(y, row, column, swiglu(gate, up, variant, limit))
 
 
+@triton.jit
+def activate(
+    gate: tensor,
+    up: tensor,
+    b_gate: tensor,
+    b_up: tensor,
+    n: tensor,
+    y: tensor,
+    y_stride: tensor,
+    saved_gate: tensor,
+    saved_up: tensor,
+    limit: tensor,
+    variant: constexpr,
+    block_n: constexpr,
+    chained: constexpr,
+) -> None:
+    """The forward's last steps, for FP32 products [m, n] that were computed elsewhere. A program takes part of a row."""
+    rows, columns = tl.program_id(1) + tl.arange(0, 1), tl.program_id(0) * block_n + tl.arange(0, block_n)
+    mask = (columns < n)[None, :]
+    await_previous(chained)
+    gate_block, up_block = load_block(gate, (n, 1), rows, columns, mask), load_block(up, (n, 1), rows, columns, mask)
+    if b_gate is not None:
+        gate_block += load_column(b_gate, columns, n).T
+    if b_up is not None:
+        up_block += load_column(b_up, columns, n).T
+    kept_gate, kept_up = for_backward(gate_block, up_block, limit)
+    store_block(saved_gate, n, rows, columns, mask, kept_gate)
+    store_block(saved_up, n, rows, columns, mask, kept_up)
+    store_block(y, y_stride, rows, columns, mask, swiglu(gate_block, up_block, variant, limit))
+
+
 @triton.jit(do_not_specialize=["m"])
 def backward_recomputed(
     x: tensor,

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from swiglu_kit import outputs
+from swiglu_kit.backends.triton.ahead import compiled_ahead
 from swiglu_kit.backends.triton.cublas import product
 from swiglu_kit.backends.triton.launch import (
+    aligned,
     card,
     cdiv,
     describable,
@@ -58,8 +60,26 @@ def _project(
     )
 
 
+def _forward_by_cublas(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
+    x, w_gate, w_up, b_gate, b_up = operands
+    (m, n), block_n = y.shape, 512
+    gate, up = outputs.empty(x, (m, n), torch.float32), outputs.empty(x, (m, n), torch.float32)
+    product(x, w_gate, gate)
+    product(x, w_up, up)
+    launch_chained(
+        kernels_triton.activate,
+        (cdiv(n, block_n), m),
+        x.device,
+        *(gate, up, *(None if bias is None else bias.contiguous() for bias in (b_gate, b_up)), n),
+        *(y, y.stride(0), *(saved or (None, None)), limit, variant, block_n),
+    )
+
+
 @replayed
+@compiled_ahead(lambda operands, y, saved, *_: (operands.x, y, saved))
 def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
+    if len(y) <= tiles.UNALIGNED_ROWS and not (aligned(operands.w_gate) and aligned(operands.w_up)):
+        return _forward_by_cublas(operands, y, saved, variant, limit)
     targets = (y, *(saved or (None, None)))
     written = tuple(
         target if target is None or describable(target) else padded(target, target.shape) for target in targets
@@ -162,6 +182,7 @@ def _backward_merged(
     return db
 
 
+@compiled_ahead(lambda dy, operands, saved, gradients, limit, y=None: (dy, operands.x, saved, gradients.x, y))
 def backward(
     dy: Tensor,
     operands: Operands,

@@ -4,13 +4,34 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
-from swiglu_kit.backends.triton.tiles import ElementwiseTiles, PersistentTiles
+from swiglu_kit.backends.triton.tiles import WAVE, ElementwiseTiles, PersistentTiles, blocks
 from swiglu_kit.tiles import Shape, Tiles, TileTable, powers, tunable
 
 
 @dataclass(frozen=True)
 class SummingTiles(ElementwiseTiles):
-    steps: int = tunable(32, powers(1, 64), "row blocks per program when db is wanted; each writes a row of sums")
+    steps: int = tunable(16, powers(1, 64), "row blocks per program when db is wanted; each writes a row of sums")
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        # Long walks only where that leaves several waves of programs.
+        return cls(2, 512, steps=16 if blocks(shape, 32, 512) > 8 * WAVE else 2)
+
+
+@dataclass(frozen=True)
+class SavingTiles(PersistentTiles):
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        # With a short K the three stores weigh most, and programs that start in order write in order.
+        tiles = super().by_rule(shape)
+        return replace(tiles, programs=0, store_stages=1) if shape["k"] <= 512 else tiles
+
+
+@dataclass(frozen=True)
+class RecomputingTiles(PersistentTiles):
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        return replace(super().by_rule(shape), store_stages=1)  # dy's block takes the room of a store buffer
 
 
 @dataclass(frozen=True)
@@ -58,11 +79,13 @@ ASCEND_ACTIVATION = TileTable(__file__, "ascend", "backward_activation", VectorT
 ASCEND_WEIGHTS = TileTable(__file__, "ascend", "backward_weights", WeightTiles)
 ASCEND_INPUT = TileTable(__file__, "ascend", "backward_input", InputTiles)
 TRITON_FORWARD = TileTable(__file__, "triton", "forward", PersistentTiles)
-TRITON_FORWARD_SAVING = TileTable(__file__, "triton", "forward_saving", PersistentTiles)
-TRITON_RECOMPUTED = TileTable(__file__, "triton", "backward_recomputed", PersistentTiles)
+TRITON_FORWARD_SAVING = TileTable(__file__, "triton", "forward_saving", SavingTiles)
+TRITON_RECOMPUTED = TileTable(__file__, "triton", "backward_recomputed", RecomputingTiles)
 TRITON_SAVED = TileTable(__file__, "triton", "backward_saved", SummingTiles)
 # Fixed: what a recomputing backward holds of d_gate and d_up. Smaller chunks leave the GPU waiting for Python.
 CHUNK_BYTES = 128 << 20
+# Fixed: up to this many rows, unaligned weights go to cuBLAS as they are. With more, an aligned copy pays.
+UNALIGNED_ROWS = 256
 
 TABLES = (
     ASCEND_FORWARD,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from swiglu_kit import outputs
+from swiglu_kit.backends.triton.ahead import compiled_ahead
 from swiglu_kit.backends.triton.launch import card, cdiv, descriptor, launch_chained, row_major
 from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.tiles import next_power
@@ -14,6 +15,7 @@ _DECODED_BLOCKS = 64
 
 
 @replayed
+@compiled_ahead(lambda x, weight, x_scale, weight_scale, group_list, cumsum, q, scale, limit: (x, x_scale, q, scale))
 def forward(
     x: Tensor,
     weight: Tensor,
@@ -38,9 +40,10 @@ def forward(
     )
 
     t = tiles.TRITON_GROUPED.choose(1, m=cdiv(m, count), k=k, n=2 * n)
-    t = t.within(gpu.shared_bytes, 1)
+    k_major = weight.stride(1) == 1
+    t = (t if k_major else t.for_n_major()).within(gpu.shared_bytes, 1)
     # With the halves as an axis of their own, one load brings both the gate's and the up's share of a block.
-    halves, k_major = weight.view(torch.uint8).unflatten(2, (2, n)), weight.stride(1) == 1
+    halves = weight.view(torch.uint8).unflatten(2, (2, n))
     if k_major:
         codes = descriptor(row_major(halves.permute(0, 2, 3, 1)), 1, 2, t.block_n, t.block_k)
     else:

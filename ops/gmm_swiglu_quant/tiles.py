@@ -1,7 +1,7 @@
 """Tile settings. The tuned values are in tiles.json."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from swiglu_kit.backends.ascend import chip
@@ -53,6 +53,21 @@ class ScaledTiles(MatmulTiles):
     """The table's m is the mean number of tokens per expert."""
 
     block_k: int = tunable(64, powers(64, 512), "depth of one load: whole pairs of scales")
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        # Room for twice the mean, since an expert's second row block decodes its weights again.
+        block_m = min(128, max(16, 2 * shape["m"]))
+        if block_m <= 32:
+            return cls(block_m, 32, 256, stages=2)
+        return cls(block_m, 64, 128 if block_m == 64 else 64)
+
+    def fitted(self, shape: Shape, itemsize: int) -> Any:
+        return self
+
+    def for_n_major(self) -> "ScaledTiles":
+        """There a block's width is the length of each read from memory, and 32 bytes waste half of one."""
+        return self if self.block_n >= 64 else replace(self, block_n=64, block_k=128, stages=3)
 
     def shared_bytes(self, itemsize: int) -> int:
         """BF16 tokens, FP8 weights and their scales."""

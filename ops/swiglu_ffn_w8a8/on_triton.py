@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from swiglu_kit import outputs
-from swiglu_kit.backends.triton.launch import launch_chained, padded
+from swiglu_kit.backends.triton.ahead import compiled_ahead
+from swiglu_kit.backends.triton.launch import launch_chained, padded, row_major
 from swiglu_kit.backends.triton.linear import linear, partial_sums
 from swiglu_kit.backends.triton.replay import replayed
 
@@ -16,6 +17,7 @@ def _quantized(like: Tensor, m: int, n: int) -> tuple[Tensor, Tensor]:
 
 
 @replayed
+@compiled_ahead(lambda *tensors: tensors)
 def quantize(x: Tensor, q: Tensor, scale: Tensor) -> None:
     m, n = x.shape
     t = tiles.TRITON_QUANTIZE.choose(x.itemsize, m=m, n=n)
@@ -24,10 +26,13 @@ def quantize(x: Tensor, q: Tensor, scale: Tensor) -> None:
 
 
 @replayed
+@compiled_ahead(lambda x, w13, w13_scale, w2, w2_scale, y, limit: (x, y))
 def forward(
     x: Tensor, w13: Tensor, w13_scale: Tensor, w2: Tensor, w2_scale: Tensor, y: Tensor, limit: float | None
 ) -> None:
     (m, h), i = x.shape, len(w2)
+    if m > tiles.TRANSPOSED_ROWS:
+        w13, w2 = row_major(w13.T).T, row_major(w2.T).T
     x_q, x_scale = _quantized(x, m, h)
     quantize(x, x_q, x_scale)
 

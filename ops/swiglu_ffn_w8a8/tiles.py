@@ -39,5 +39,7 @@ TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize", TokenTiles)
 TRITON_UP = TileTable(__file__, "triton", "up", LinearTiles)
 TRITON_ACTIVATE = TileTable(__file__, "triton", "activate", TokenTiles)
 TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
+# Fixed: the matrix unit reads INT8 only K-major. Past this many tokens, a copy beats transposing each block.
+TRANSPOSED_ROWS = 1024
 
 TABLES = (ASCEND_FORWARD, ASCEND_QUANTIZE, TRITON_QUANTIZE, TRITON_UP, TRITON_ACTIVATE, TRITON_DOWN)

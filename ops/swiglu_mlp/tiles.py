@@ -53,9 +53,16 @@ class ForwardTiles(CubeTiles):
         return [replace(deep, l1_reuse=reuse, down_n=columns) for reuse, columns in merges]
 
 
+@dataclass(frozen=True)
+class DownTiles(LinearTiles):
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        return cls(64, 64, 128)
+
+
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)
 ASCEND_DOWN = TileTable(__file__, "ascend", "backward_down", CubeTiles)
-TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
+TRITON_DOWN = TileTable(__file__, "triton", "down", DownTiles)
 # Fixed: up to this many tokens the down projection is ours. With more, cuBLAS is faster.
 DECODE_ROWS = 64
 

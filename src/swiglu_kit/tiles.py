@@ -45,6 +45,11 @@ class Tiles:
         """A guess from these settings for other widths or another element size. Tuning there replaces it."""
         return self
 
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        """Settings for any shape with no stored entry of its own, or None to take the nearest entry's."""
+        return None
+
     def broken_rule(self, itemsize: int) -> str | None:
         """The buffer budget or alignment rule that these settings break, if any."""
         return None
@@ -71,6 +76,7 @@ class TileTable(Generic[T]):
     """
 
     changes = 0  # counts what may have changed any table's choices, for callers that keep them
+    overrides = 0  # how many are in force
 
     def __init__(self, declared_in: str, backend: str, kernel: str, kind: type[T]) -> None:
         self.path = Path(declared_in).with_name("tiles.json")
@@ -97,11 +103,13 @@ class TileTable(Generic[T]):
     def overridden(self, override: Override) -> Iterator[None]:
         """Asks `override(itemsize, shape)` first, unless it gives None. Process-wide, so autograd's threads see it."""
         previous, self._override = self._override, override
+        TileTable.overrides += 1
         TileTable.changes += 1
         try:
             yield
         finally:
             self._override = previous
+            TileTable.overrides -= 1
             TileTable.changes += 1
 
     def stored(self, itemsize: int, shape: Shape, *, user: bool = True) -> T:
@@ -114,6 +122,8 @@ class TileTable(Generic[T]):
 
         found = self._entries(user_file(), shape) if user and self.built_in else []
         found = [(entry, tiles) for entry, tiles in found if distance(entry) == 0] or self._entries(self.path, shape)
+        if all(distance(entry) for entry, _ in found) and (ruled := self.kind.by_rule(shape)):
+            return ruled
         if not found:
             return self.kind()
         entry, tiles = min(found, key=lambda pair: distance(pair[0]))

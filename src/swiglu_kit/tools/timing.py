@@ -15,10 +15,10 @@ from swiglu_kit.cases import Work
 Call = Callable[[], object]
 _SMALL_US = 150  # below this limit, Python's launches would hide the kernels
 _EVICT_BYTES = 128 << 20
-_ROUNDS, _ROUND_US = 25, 3_000
+_ROUND_US, _GRAPHED_CALLS = 3_000, 10
 
 
-def measure(calls: Sequence[Call], device: torch.device, limit_us: float | None = None) -> list[float]:
+def measure(calls: Sequence[Call], device: torch.device, limit_us: float | None = None, rounds: int = 25) -> list[float]:
     """Median microseconds of each call.
 
     They take short turns in shuffled order. A card at its power limit swings its clock by a tenth, in a rhythm that
@@ -28,7 +28,7 @@ def measure(calls: Sequence[Call], device: torch.device, limit_us: float | None 
     samplers = [_graph_sampler(call, device) if graphed else _sampler(call, device) for call in calls]
     samples: list[list[float]] = [[] for _ in calls]
     order = random.Random(0)
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for index in order.sample(range(len(calls)), len(calls)):
             samples[index] += samplers[index]()
     return [statistics.median(taken) for taken in samples]
@@ -64,26 +64,34 @@ def _sampler(call: Call, device: torch.device) -> Callable[[], list[float]]:
     return lambda: _device_times(call, device, warm + max(1, int(_ROUND_US / once)), _evictor(device))[warm:]
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # one for all graphs, since cuBLAS keeps a workspace for each stream
+
+
+def _graph(device: torch.device, *steps: Call) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream(device)):
+        for step in steps:
+            step()
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            for step in steps * _GRAPHED_CALLS:
+                step()
+        finally:
+            graph.capture_end()
+    return graph
+
+
 def _graph_sampler(call: Call, device: torch.device) -> Callable[[], list[float]]:
     """Replays a CUDA graph of (evict L2, call), and subtracts the same graph without the call."""
-    repeats, evict = 10, _evictor(device)
-
-    def captured(*steps: Call) -> torch.cuda.CUDAGraph:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for step in steps * 2:
-                step()
-        with torch.cuda.graph(graph, stream=stream):
-            for step in steps * repeats:
-                step()
-        return graph
-
-    both, alone = captured(evict, call), captured(evict)
+    both, alone = _graph(device, _evictor(device), call), _graph(device, _evictor(device))
 
     def sample() -> list[float]:
         overhead = statistics.median(_device_times(alone.replay, device, 3))
-        return [(total - overhead) / repeats for total in _device_times(both.replay, device, 3)]
+        return [(total - overhead) / _GRAPHED_CALLS for total in _device_times(both.replay, device, 3)]
 
     return sample
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from swiglu_kit.backends.triton.launch import aligned, padded, row_major
+
+_PADDING_PAYS = 512  # cuBLAS is three times slower on unaligned rows, which from this size on outweighs copying them
 _flags = threading.RLock()
 
 
@@ -26,8 +29,20 @@ def _fp32_partial_sums(dtype: torch.dtype) -> Iterator[None]:
                 setattr(settings, name, True)
 
 
+def _in_its_order(matrix: Tensor, arrange: Callable[[Tensor], Tensor]) -> Tensor:
+    return arrange(matrix.T).T if matrix.stride(0) == 1 else arrange(matrix)
+
+
 def product(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None = None) -> None:
     """out = a @ b + add. `out` has the operands' dtype or is FP32, and `add` may be `out`."""
+    if out.is_meta:  # kernels are being compiled ahead
+        return
+    if min(*a.shape, b.shape[1]) >= _PADDING_PAYS and not (aligned(a) and aligned(b) and aligned(out)):
+        target = out if aligned(out) else _in_its_order(out, lambda matrix: padded(matrix, matrix.shape))
+        product(_in_its_order(a, row_major), _in_its_order(b, row_major), target, add)
+        if target is not out:
+            out.copy_(target)
+        return
     if out.dtype != a.dtype and not out.is_cuda:  # Triton's interpreter: only cuBLAS has mixed products
         a, b = a.float(), b.float()
     widened = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from swiglu_kit import outputs
+from swiglu_kit.backends.triton import ahead
 from swiglu_kit.backends.triton.replay import note_launch
 
 _ALIGNMENT = 16  # bytes, for a descriptor's base and row stride
@@ -21,8 +23,12 @@ class Card(NamedTuple):
     capability: int  # 90 for Hopper
 
 
-@functools.cache
 def card(device: torch.device) -> Card:
+    return _card(ahead.state.device or device)
+
+
+@functools.cache
+def _card(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter: few multiprocessors, so that persistent programs take several blocks
         return Card(2, 227 * 1024, 0)
     found: Any = torch.cuda.get_device_properties(device)
@@ -35,10 +41,17 @@ def cdiv(size: int, block: int) -> int:
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
     """Triton launches on the current device, which need not be the tensors'."""
+    device = ahead.state.device or device
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, device, *arguments, **options)
-    note_launch(kernel[grid](*arguments, **options), grid, arguments)
+    if ahead.state.device is not None:
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+    else:
+        compiled = kernel[grid](*arguments, **options)
+        note_launch(compiled, grid, arguments)
+    if isinstance(compiled, CompiledKernel):  # not in the interpreter, nor while it is still being compiled
+        ahead.note_kernel(compiled)
 
 
 def launch_chained(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
@@ -57,6 +70,11 @@ def describable(tensor: Tensor) -> bool:
     *outer, row_stride, column_stride = tensor.stride()
     aligned = (tensor.data_ptr() | math.gcd(row_stride, *outer) * tensor.itemsize) % _ALIGNMENT == 0
     return aligned and column_stride == 1 and row_stride >= tensor.shape[-1] and all(outer)
+
+
+def aligned(matrix: Tensor) -> bool:
+    """Whether it is describable by rows or by columns."""
+    return describable(matrix) or describable(matrix.T)
 
 
 def padded_width(width: int, itemsize: int) -> int:

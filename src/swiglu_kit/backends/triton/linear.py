@@ -15,6 +15,7 @@ from swiglu_kit.backends.triton.launch import (
     weight_descriptors,
 )
 from swiglu_kit.backends.triton.tiles import LinearTiles
+from swiglu_kit.tiles import next_power
 
 _SUMMED_COLUMNS = 128
 
@@ -39,7 +40,7 @@ def linear(t: LinearTiles, x: Tensor, weight: Tensor, y: Tensor, scales: tuple[T
 def partial_sums(t: LinearTiles, x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight in FP32 or INT32 as [splits, M, N]. Few tokens make too few blocks to fill the card, so K is split."""
     (m, k), n = x.shape, weight.shape[1]
-    room = t.programs * card(x.device).multiprocessors // (cdiv(m, t.block_m) * cdiv(n, t.block_n))
+    room = t.programs * card(x.device).multiprocessors // (cdiv(next_power(m), t.block_m) * cdiv(n, t.block_n))
     steps = cdiv(k, t.block_k)
     splits = cdiv(steps, cdiv(steps, max(1, min(room, 16))))
     sums = outputs.empty(x, (splits, m, n), torch.float32 if x.is_floating_point() else torch.int32)

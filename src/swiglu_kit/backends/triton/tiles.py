@@ -5,6 +5,12 @@ from typing import Any, ClassVar
 
 from swiglu_kit.tiles import Shape, Tiles, next_power, powers, tunable
 
+WAVE = 132  # an H100's multiprocessors. The rules below were fitted to measurements on one.
+
+
+def blocks(shape: Shape, block_m: int, block_n: int) -> int:
+    return -(-shape["m"] // block_m) * -(-shape["n"] // block_n)
+
 
 @dataclass(frozen=True)
 class ElementwiseTiles(Tiles):
@@ -24,6 +30,11 @@ class TokenTiles(Tiles):
 
     block: int = tunable(2048, powers(512, 16384), "columns held in registers; a wider row's rest is read twice")
     warps: int = tunable(4, (2, 4, 8, 16), "warps per program; few tokens need many to fill the card")
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        block = min(8192, next_power(shape["n"]))
+        return cls(block, warps=max(2, min(16, block // 128) if shape["m"] <= 2 * WAVE else min(8, block // 256)))
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         return replace(self, block=min(self.block, next_power(shape["n"])))
@@ -78,6 +89,22 @@ class PersistentTiles(MatmulTiles):
     programs: int = tunable(2, (0, 1, 2, 3), "per multiprocessor (two overlap dots and epilogue), or 0: one per block")
     store_stages: int = tunable(2, (1, 2), "2 lets a block's store overlap the next block, from a buffer of its own")
 
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        m, k = shape["m"], shape["k"]
+        # Small problems: the smallest block of which one wave covers the output, with many loads in flight.
+        for block_m, block_n, block_k, stages in (32, 64, 128, 5), (64, 64, 128, 4), (128, 64, 64, 6):
+            if blocks(shape, block_m, block_n) <= WAVE:
+                return cls(block_m, block_n, block_k, stages=stages, programs=0, store_stages=1)
+        if m <= 64:  # reading the weights is all that counts
+            return cls(64, 64, 128 if m <= 32 else 64, programs=0, store_stages=1)
+        # The widest block loads least, which a card at its power limit turns into speed. But alone on its
+        # multiprocessor it hides no epilogue, and its last wave wastes most.
+        wide = blocks(shape, 128, 128)
+        if (k > 512 and m > 256 and wide > 2.65 * WAVE) or (k > 2048 and 0.75 * WAVE < wide <= WAVE):
+            return cls(128, 128, 64, warps=8, programs=1)
+        return cls(128, 64, 64)
+
 
 @dataclass(frozen=True)
 class LinearTiles(MatmulTiles):
@@ -86,3 +113,12 @@ class LinearTiles(MatmulTiles):
     programs: int = tunable(2, (1, 2, 3, 4), "per multiprocessor, which a kernel that may split K splits it to reach")
 
     weights: ClassVar[int] = 1
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        """For INT8 operands."""
+        if shape["m"] <= 64:
+            return cls(64, 64, 256)
+        if blocks(shape, 128, 128) < WAVE:
+            return cls(64, 64, 128, stages=4)
+        return cls(128, 128, 128, warps=8)
