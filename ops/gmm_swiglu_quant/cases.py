@@ -134,6 +134,7 @@ GMM_SWIGLU_QUANT = Cases(
             "Ascend 950, so this kernel's scales and its time cannot be checked without the hardware.",
         )
     ],
+    size_step=2 * BLOCK,
     eager=_eager,
     tables=tiles.TABLES,
     baselines=[Baseline("forward", _REFERENCE, 103.1)],  # a plain first decode: no published kernel runs on the 910B

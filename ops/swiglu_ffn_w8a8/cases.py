@@ -59,6 +59,7 @@ SWIGLU_FFN_W8A8 = Cases(
     ragged=[{"m": 1, "h": 128, "i": 64}, {"m": 67, "h": 131, "i": 97}],
     bench={"ascend": [_glm(2, 192), _glm(32, 1536)], "triton": [_glm(32, 1536), _glm(4096, 1536)]},
     from_model=lambda model: {"h": model.hidden, "i": model.shared_expert},
+    size_step=8,  # for torch._int_mm
     eager=_eager,
     tables=tiles.TABLES,
     baselines=[Baseline("forward", _glm(2, 192), 37.6), Baseline("forward", _glm(32, 1536), 74.4)],

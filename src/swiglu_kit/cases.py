@@ -75,6 +75,7 @@ class Cases:
     ragged: Sequence[Shape] = ()  # small shapes with tails, for the tests
     bench: Mapping[str, Sequence[Shape]] = field(default_factory=dict)  # by backend; else `quick`
     from_model: Callable[[Model], Shape] | None = None  # the sizes that `--model` sets
+    size_step: int = 1  # what a model's sizes must be multiples of, for the operator and its peers
 
     golden_backward: Callable[..., dict[str, Tensor]] | None = None  # of dy and the inputs; gradients by input name
     gradient_tolerance: Tolerance = gradient_l2

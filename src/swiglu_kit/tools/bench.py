@@ -11,7 +11,7 @@ from swiglu_kit.tools import check, timing
 from swiglu_kit.tools.rows import Row
 from swiglu_kit.tools.trial import Trial
 
-_LAUNCH_BOUND_US = 50  # below this, a call's cost in Python is reported too
+LAUNCH_BOUND_US = 50  # below this, a call's cost in Python is reported too
 
 
 def bench(trial: Trial, passes: Sequence[str] | None = None) -> list[Row]:
@@ -26,37 +26,40 @@ def bench(trial: Trial, passes: Sequence[str] | None = None) -> list[Row]:
     return rows
 
 
-def _total(parts: list[Row]) -> float | None:
+def total_us(parts: list[Row]) -> float | None:
     times = [part.time_us for part in parts]
     return sum(filter(None, times)) if times and all(times) else None
+
+
+def published_rows(trial: Trial, pass_: str, timer: check.Timer) -> list[Row]:
+    """Our kernels at the published settings."""
+    with contextlib.ExitStack() as stack:
+        for table, tiles in trial.cases.published.items():
+            stack.enter_context(table.forced(tiles))
+        _, launches = check.recorded(trial, pass_, trial.ours(), compute=False)
+    return [timer.add(Row.of(trial, pass_, launch.kernel.name), launch) for launch in launches]
 
 
 def _simulated(trial: Trial, pass_: str) -> list[Row]:
     row = functools.partial(Row.of, trial, pass_, span=pass_, timing="simulated")
     with check.Timer() as timer:
         ours = check.simulated_rows(trial, pass_, check.DEFAULT, timer)
-        published = []
-        if trial.cases.published:
-            with contextlib.ExitStack() as stack:
-                for table, tiles in trial.cases.published.items():
-                    stack.enter_context(table.forced(tiles))
-                _, launches = check.recorded(trial, pass_, trial.ours(), compute=False)
-            published = [timer.add(row(launch.kernel.name), launch) for launch in launches]
+        published = published_rows(trial, pass_, timer) if trial.cases.published else []
     for part in ours:
         part.span, part.role = pass_, "ours"
     rows = list(ours)
     if len(ours) > 1:
-        rows.append(row("total", role="total", time_us=_total(ours)))
+        rows.append(row("total", role="total", time_us=total_us(ours)))
     if published:
         failure = next((part.note for part in published if part.note), None)
-        rows.append(row("published", role="peer", time_us=_total(published), note=failure))
+        rows.append(row("published", role="peer", time_us=total_us(published), note=failure))
     for baseline in trial.cases.baselines:
         if (baseline.pass_, baseline.shape) == (pass_, trial.shape) and trial.dtype == torch.bfloat16:
             rows.append(row("baseline", role="peer", time_us=baseline.time_us))
     return [*rows, row("limit", role="limit", time_us=check.pass_limit_us(trial, pass_), timing=None)]
 
 
-def _peers(trial: Trial) -> dict[str, Callable[..., Any]]:
+def peers_of(trial: Trial) -> dict[str, Callable[..., Any]]:
     peers = {}
     if trial.cases.eager is not None:
         peers["eager"] = trial.cases.eager
@@ -78,7 +81,7 @@ def _measured(trial: Trial, pass_: str) -> list[Row]:
     for variant in (variant for each, variant in check.runs(trial) if each == pass_):
         ours = row(variant.name or span, variant is check.DEFAULT and pass_ == "forward", role="ours")
         entrants.append((ours.judged(trial.check(pass_, **variant.keywords)), trial.ours(**variant.keywords)))
-    entrants += [(row(name, role="peer"), function) for name, function in _peers(trial).items()]
+    entrants += [(row(name, role="peer"), function) for name, function in peers_of(trial).items()]
 
     calls = [functools.partial(trial.run, pass_, function) for _, function in entrants]
     forward_limit = check.pass_limit_us(trial, "forward")
@@ -90,7 +93,7 @@ def _measured(trial: Trial, pass_: str) -> list[Row]:
     if pass_ == "backward":
         time_us = check.measured_us(trial, pass_, trial.ours())
         rows.insert(0, row("backward", True, span="backward", role="ours", time_us=time_us))
-    elif forward_limit is not None and forward_limit < _LAUNCH_BOUND_US:
+    elif forward_limit is not None and forward_limit < LAUNCH_BOUND_US:
         for entry, function in entrants:
             entry.wall_us = timing.wall_us(functools.partial(function, **trial.arguments), trial.device)
     if forward_limit is not None:

@@ -18,7 +18,9 @@ _EVICT_BYTES = 128 << 20
 _ROUND_US, _GRAPHED_CALLS = 3_000, 10
 
 
-def measure(calls: Sequence[Call], device: torch.device, limit_us: float | None = None, rounds: int = 25) -> list[float]:
+def measure(
+    calls: Sequence[Call], device: torch.device, limit_us: float | None = None, rounds: int = 25
+) -> list[float]:
     """Median microseconds of each call.
 
     They take short turns in shuffled order. A card at its power limit swings its clock by a tenth, in a rhythm that
