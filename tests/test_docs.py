@@ -65,7 +65,8 @@ def test_at_07_marks_the_settings_that_are_tunable():
     assert set(re.findall(r"\w+", " ".join(rows))) == tunable
 
 
-def test_the_api_examples_run():
-    blocks = code_blocks(ROOT / "docs/api.md")
+@pages("docs/api.md", "docs/quantised.md")
+def test_the_examples_run(page):
+    blocks = code_blocks(page)
     assert blocks
     exec("\n".join(blocks), {})

@@ -31,9 +31,10 @@ def test_int8_hard_rows(target):
 
 
 def test_int8_never_wraps_under_a_scale_with_few_digits(target):
-    q, scale = on(target, torch.tensor([[180.0, -180, 0, 0, 0, 0, 0, 0]]) * 2.0**-149, 1)
-    # The scale, 1.4 * 2^-149, rounds down to 2^-149; or hardware flushes it to zero.
-    assert (q[0, :2].tolist(), scale.item()) in [([127, -127], 2.0**-149), ([0, 0], 0)]
+    """A subnormal scale may round far down: 180 * 2^-149 / 127 becomes 2^-149."""
+    rows = torch.tensor([[1.0, -1, 0, 0, 0, 0, 0, 0]]) * torch.arange(1.0, 50000, 179)[:, None] * 2.0**-149
+    q, _ = on(target, rows, 1)
+    assert (q[:, 0] >= 0).all() and torch.equal(q[:, 1], -q[:, 0]) and q[-1, 0] == 127
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((67, 131), -1), ((3, 9001), 1), ((3, 131, 5), 1), ((131,), 0)])

@@ -12,7 +12,7 @@ from pypto import DYNAMIC, SymbolicScalar, Tensor
 
 from swiglu_kit.atoms.mxfp8_pypto import BLOCK, block_exponents, decode
 from swiglu_kit.atoms.quant_pypto import quantize
-from swiglu_kit.atoms.rows_pypto import cast, fp32
+from swiglu_kit.atoms.rows_pypto import cast, fp32, stored_once
 from swiglu_kit.atoms.swiglu_pypto import swiglu
 
 from .tiles import DecodingTiles, GroupedTiles
@@ -106,19 +106,16 @@ def forward_950(
     _grouped(product, offsets, q, scale, tiles, limit)
 
 
-def _decode_tokens(x: Tensor, x_scale: Tensor, m: SymbolicScalar, k: int, tiles: DecodingTiles) -> Tensor:
-    """BF16 [M, K]."""
-    tile_m, blocks = tiles.tile_m, k // BLOCK
-    tokens = Tensor([m, k], pypto.DT_BF16)
-    for i in pypto.loop((m + tile_m - 1) // tile_m, name="tokens", idx_name="t"):
-        row = i * tile_m
-        rows = (m - row).min(tile_m)
-        pypto.set_vec_tile_shapes(tiles.blocks, BLOCK)
-        exponents = block_exponents(_rows(x_scale, row * blocks, rows * blocks, tile_m * blocks))
-        values = decode(_rows(x, row * blocks, rows * blocks, tile_m * blocks), exponents)
-        pypto.set_vec_tile_shapes(*tiles.row_vector(k))
-        tokens[row:, 0:] = pypto.reshape(values, [tile_m, k], valid_shape=[rows, k])
-    return tokens
+def _decode_tokens(
+    x: Tensor, x_scale: Tensor, k: int, row: SymbolicScalar, rows: SymbolicScalar, tiles: DecodingTiles
+) -> Tensor:
+    """A row tile of x in BF16: [tile_m, K]."""
+    blocks = k // BLOCK
+    span = row * blocks, rows * blocks, tiles.tile_m * blocks
+    pypto.set_vec_tile_shapes(tiles.block_rows(k), BLOCK)
+    values = decode(_rows(x, *span), block_exponents(_rows(x_scale, *span)))
+    pypto.set_vec_tile_shapes(*tiles.row_vector(k))
+    return stored_once(pypto.reshape(values, [tiles.tile_m, k], valid_shape=[rows, k]), rows)
 
 
 def _column_exponents(scales: Tensor, depth: int, columns: int) -> Tensor:
@@ -134,17 +131,18 @@ def _column_exponents(scales: Tensor, depth: int, columns: int) -> Tensor:
 
 
 def _decoded_product(
-    tokens: Tensor,
+    x: Tensor,
     weight: Tensor,
+    x_scale: Tensor,
     weight_scale: Tensor,
+    k: int,
     tiles: DecodingTiles,
     k_major: bool,
     e: SymbolicScalar,
     row: SymbolicScalar,
     rows: SymbolicScalar,
 ) -> Tensor:
-    k, n = tokens.shape[1], weight_scale.shape[1] // 2
-    blocks = k // BLOCK
+    blocks, n = k // BLOCK, weight_scale.shape[1] // 2
     by_column = _column_exponents(_expert(weight_scale, e, blocks // 2), *tiles.scale_tile(k))
     if k_major:
         exponents = pypto.reshape(by_column, [n * blocks, 1])
@@ -157,7 +155,7 @@ def _decoded_product(
     values = decode(_expert(weight, e, exponents.shape[0]), exponents)
     pypto.set_pass_options(sg_set_scope=-1)
     matrix = pypto.reshape(values, [n, k] if k_major else [k, n])
-    return pypto.matmul(_rows(tokens, row, rows, tiles.tile_m), matrix, pypto.DT_FP32, b_trans=k_major)
+    return pypto.matmul(_decode_tokens(x, x_scale, k, row, rows, tiles), matrix, pypto.DT_FP32, b_trans=k_major)
 
 
 def forward(
@@ -178,5 +176,5 @@ def forward(
     [E * N * K/32, 32] with `k_major`, else [E * K/32, 32, N]. weight_scale is [E * K/64, 2N].
     """
     k = weight_scale.shape[0] // (offsets.shape[0] - 2) * 2 * BLOCK
-    tokens = _decode_tokens(x, x_scale, q.shape[0], k, tiles)
-    _grouped(partial(_decoded_product, tokens, weight, weight_scale, tiles, k_major), offsets, q, scale, tiles, limit)
+    product = partial(_decoded_product, x, weight, x_scale, weight_scale, k, tiles, k_major)
+    _grouped(product, offsets, q, scale, tiles, limit)

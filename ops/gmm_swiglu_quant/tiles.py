@@ -22,11 +22,13 @@ class GroupedTiles(QuantizingTiles):
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         # Room for twice an expert's even share, since a second row tile reads the weights again.
-        return super().fitted({**shape, "m": min(shape["m"], next_power(2 * shape["m"] // shape["e"]))}, itemsize)
+        rows = next_power(min(shape["m"], 2 * shape["m"] // shape["e"]))
+        return self.with_rows(min(max(rows, 16), 512), shape["k"], itemsize)
 
 
 @dataclass(frozen=True)
 class DecodingTiles(GroupedTiles):
+    vec_nbuffer: int = tunable(4, (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16), "vector tiles per task")
     blocks: int = tunable(256, powers(64, 512), "blocks of 32 decoded at a time; their FP32 steps must fit UB")
     pairs: int = tunable(
         2048, _PAIRS, "pairs of scales that one task transposes; decode tiles merge within its columns"
@@ -46,6 +48,11 @@ class DecodingTiles(GroupedTiles):
     def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
         decoding = {"UB (three FP32 tiles of blocks)": (3 * 4 * BLOCK * self.blocks, chip.UB_BYTES)}
         return super().buffer_use(itemsize) | decoding
+
+    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+        # Starting a task costs as much as a small tile does, so there is about one for each core.
+        large = replace(self, vec_m=2, blocks=512, vec_nbuffer=10, l1_reuse=5)
+        return [replace(large, pairs=pairs) for pairs in (5120, 2560)]
 
 
 @dataclass(frozen=True)

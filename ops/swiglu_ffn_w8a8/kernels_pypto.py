@@ -4,7 +4,7 @@ import pypto
 from pypto import DYNAMIC, Tensor
 
 from swiglu_kit.atoms.quant_pypto import dequantize, quantize
-from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile
+from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, stored_once
 from swiglu_kit.atoms.swiglu_pypto import swiglu
 from swiglu_kit.backends.ascend.tiles import QuantizingTiles
 
@@ -34,14 +34,15 @@ def forward(
         x_q, x_scale = quantize(fp32(row_tile(x, row, tile_m)))
 
         pypto.set_cube_tile_shapes(*tiles.cube())
-        gate_up = pypto.matmul(x_q, w13, pypto.DT_INT32, b_trans=transposed[0])
-        pypto.set_vec_tile_shapes(*tiles.row_vector(i, crowded=limit is not None))
-        gate = dequantize(pypto.view(gate_up, [tile_m, i], [0, 0], valid_shape=[rows, i]), x_scale, w13_scale[:, :i])
-        up = dequantize(pypto.view(gate_up, [tile_m, i], [0, i], valid_shape=[rows, i]), x_scale, w13_scale[:, i:])
+        product = pypto.matmul(stored_once(x_q, rows), w13, pypto.DT_INT32, b_trans=transposed[0])
+        pypto.set_vec_tile_shapes(*tiles.row_vector(2 * i, crowded=limit is not None))
+        gate_up = dequantize(product, x_scale, w13_scale)
+        gate = pypto.view(gate_up, [tile_m, i], [0, 0], valid_shape=[rows, i])
+        up = pypto.view(gate_up, [tile_m, i], [0, i], valid_shape=[rows, i])
         hidden_q, hidden_scale = quantize(swiglu(gate, up, "A", limit))
 
-        pypto.set_cube_tile_shapes(*tiles.down_cube())
-        down = pypto.matmul(hidden_q, w2, pypto.DT_INT32, b_trans=transposed[1])
+        pypto.set_cube_tile_shapes(*tiles.down().cube())
+        down = pypto.matmul(stored_once(hidden_q, rows), w2, pypto.DT_INT32, b_trans=transposed[1])
         pypto.set_vec_tile_shapes(tiles.out_m, tiles.out_n)
         y[row:, 0:] = cast(dequantize(down, hidden_scale, w2_scale), y.dtype)
 

@@ -4,33 +4,59 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from swiglu_kit.backends.ascend import chip
-from swiglu_kit.backends.ascend.tiles import QuantizingTiles
+from swiglu_kit.backends.ascend.tiles import CubeTiles, QuantizingTiles
 from swiglu_kit.backends.triton.tiles import LinearTiles, TokenTiles
 from swiglu_kit.tiles import Shape, TileTable, next_power, powers, tunable
 
 
 @dataclass(frozen=True)
 class FfnTiles(QuantizingTiles):
-    """The cube's settings are the first matmul's, and the second's but for `down_n`."""
+    """The cube's settings are the first matmul's. The second, wide and shallow, has the `down` ones."""
 
-    tile_m: int = tunable(128, powers(1, 1024), "rows per loop iteration; a tail costs as much as a full tile")
     l0_k: int = tunable(128, powers(32, 128), "L0 tile; whole 32-byte blocks of INT8")
     l0_n: int = tunable(128, powers(32, 128), "L0 tile; narrow ones give few columns to many cores")
-    down_n: int = tunable(128, powers(32, 128), "the second matmul's l0_n")
+    down_n: int = tunable(
+        128, (*powers(32, 512), 640, 1024), "the second matmul's l0_n; with few rows, wide ones save loads"
+    )
+    down_k: int = tunable(512, (128, 256, 512, 768, 1024, 1536, 2048), "the second matmul's l1_k")
+    down_reuse: int = tunable(2, (1, 2, 3, 4, 5, 8, 10, 20), "the second matmul's l1_reuse")
     out_m: int = tunable(16, powers(1, 128), "rows of a vector tile of y, which needs no whole rows")
-    out_n: int = tunable(512, powers(64, 8192), "columns of a vector tile of y")
+    out_n: int = tunable(512, (*powers(64, 512), 640, 1024, 1280, 2048, 2560, 5120), "columns of a vector tile of y")
 
-    def down_cube(self) -> tuple[list[int], list[int], list[int]]:
-        return replace(self, l0_n=self.down_n).cube()
+    def down(self) -> CubeTiles:
+        l0_k = min(self.l0_k, chip.L0B_BYTES // 2 // self.down_n // 32 * 32)
+        return CubeTiles(l0_m=self.l0_m, l0_k=l0_k, l0_n=self.down_n, l1_k=self.down_k)
+
+    def pass_options(self) -> dict[str, Any]:
+        # PyPTO numbers the kinds of cube task as it meets them, so 0 is the first matmul's.
+        return {**super().pass_options(), "cube_l1_reuse_setting": {-1: self.down_reuse, 0: self.l1_reuse}}
 
     def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
-        wider = replace(self, l0_n=max(self.l0_n, self.down_n))
+        down = {f"the second matmul's {name}": use for name, use in self.down().buffer_use(itemsize).items()}
         output = {"UB (three FP32 tiles of y)": (3 * 4 * self.out_m * self.out_n, chip.UB_BYTES)}
-        return QuantizingTiles.buffer_use(wider, itemsize) | output
+        return super().buffer_use(itemsize) | output | {name: use for name, use in down.items() if "UB" not in name}
+
+    def broken_rule(self, itemsize: int) -> str | None:
+        # Up to 32 rows the cube waits for L0B to fill, so the model's low price for a wide tile changes nothing.
+        if self.down_n > 128 and self.l0_m > 32:
+            return "down_n is over 128 with l0_m over 32, which the cost model runs faster than the cube can"
+        return super().broken_rule(itemsize)
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
-        # Below the cube's 16 rows too: the vector unit has as much work here as the cube.
-        return replace(super().fitted(shape, itemsize), tile_m=min(self.tile_m, next_power(shape["m"])))
+        # tile_m goes below the cube's 16 rows too: the vector unit has as much work here as the cube.
+        tiles = self.with_rows(min(next_power(shape["m"]), 256), shape["h"], itemsize)
+        tiles = tiles if tiles.l0_m <= 32 else replace(tiles, down_n=min(tiles.down_n, 128))
+        return tiles if tiles.down().shares(shape["i"], itemsize) else replace(tiles, down_reuse=1)
+
+    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+        # With few rows, the time goes to each load's latency and to starting tasks: so few of both.
+        few = replace(self, l1_reuse=1, down_reuse=1, vec_m=2, vec_nbuffer=1)
+        deep = replace(few, l0_n=128, l1_k=2560, down_k=1536, vec_nbuffer=2, out_m=32, out_n=256)
+        return [
+            replace(few, l0_n=32, l1_k=5120, down_n=640, down_k=256, out_m=8, out_n=1280),
+            replace(deep, down_n=256),
+            replace(deep, down_n=128, down_reuse=2, vec_nbuffer=4),
+        ]
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", FfnTiles)

@@ -20,6 +20,13 @@ def tile_ladder(tile_m: int) -> list[int]:
     return [tile_m] + [rows for rows in [64, 8, 1] if rows < tile_m]
 
 
+def stored_once(tile: Tensor, rows: SymbolicScalar) -> Tensor:
+    """A vector result for a matmul. Left to the compiler, each cube tile gets its own copy, and none share a task."""
+    stored = Tensor(tile.shape, tile.dtype)
+    stored[0:, 0:] = tile
+    return pypto.view(stored, tile.shape, [0, 0], valid_shape=[rows, tile.shape[1]])
+
+
 def cast(tensor: Tensor, dtype: pypto.DataType) -> Tensor:
     """The tensor in `dtype`. PyPTO would emit an instruction for a cast to the same type too."""
     return tensor if tensor.dtype == dtype else pypto.cast(tensor, dtype)

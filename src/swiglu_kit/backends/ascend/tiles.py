@@ -11,6 +11,7 @@ _ROWS = (*powers(16, 256), 384, 512, 768, *powers(1024, 8192))
 WORKSPACE_BYTES = 1 << 30
 _SPARE_ITERATIONS = 24  # for tails, and the small loops before and after
 _ROOMY = chip.UB_BYTES // (6 * 4)  # elements of a tile that fits UB six times in FP32
+_REDUCIBLE = 14 * 1024  # elements of a tile that fits UB three times in FP32, beside a row reduction's scratch
 
 
 @dataclass(frozen=True)
@@ -137,16 +138,28 @@ class CubeTiles(VectorTiles):
 class QuantizingTiles(CubeTiles):
     """For a kernel that quantises per token. A row that one vector tile holds is finished in one task."""
 
-    tile_m: int = tunable(128, _ROWS, "rows per loop iteration; a tail costs as much as a full tile")
+    tile_m: int = fixed(128, "rows per loop iteration, set from the row count: each iteration reads the weights")
+    l0_m: int = fixed(128, "L0 tile, set from tile_m")
     vec_m: int = tunable(1, powers(1, 16), "rows of a vector tile at its full width; narrower rows give it more")
     vec_n: int = tunable(8192, powers(1024, 8192), "a vector tile's full width; longer rows are reduced in parts")
     l1_k: int = tunable(512, (*powers(128, 2048), 2560, 4096, 5120), "depth of an L1 tile; few long loads win")
+    l1_reuse: int = tunable(2, (1, 2, 3, 4, 5, 6, 7, 8, 12, 16), "cube tiles per task that share an operand in L1")
 
     def row_vector(self, width: int, crowded: bool = False) -> tuple[int, int]:
         """The arguments of `pypto.set_vec_tile_shapes` for rows of this width."""
         rows, columns = self.vector(crowded)
         aligned = min(columns, -(-width // 32) * 32)  # to the 32 bytes that a reduction and an INT8 store need
-        return min(128, 1 << (rows * columns // aligned).bit_length() - 1), aligned
+        return min(128, 1 << (min(rows * columns, _REDUCIBLE) // aligned).bit_length() - 1), aligned
+
+    def with_rows(self, tile_m: int, depth: int, itemsize: int) -> Any:
+        """These settings for another row tile, with no more in L1 than it holds at this depth."""
+        tiles = replace(self, tile_m=tile_m, l0_m=min(128, max(16, tile_m)))
+        while not tiles.shares(tiles.l1_k, itemsize):
+            tiles = replace(tiles, l1_k=next_power(tiles.l1_k) // 2)
+        return tiles if tiles.shares(depth, itemsize) else replace(tiles, l1_reuse=1)
+
+    def fitted(self, shape: Shape, itemsize: int) -> Any:
+        return replace(self, tile_m=min(128, max(16, next_power(shape["m"]))))
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
-        return [replace(self, l0_m=min(128, max(16, self.tile_m)), vec_m=rows, vec_nbuffer=4) for rows in (2, 1)]
+        return [replace(self, vec_m=2)]
