@@ -49,6 +49,15 @@ class DecodingTiles(GroupedTiles):
         decoding = {"UB (three FP32 tiles of blocks)": (3 * 4 * BLOCK * self.blocks, chip.UB_BYTES)}
         return super().buffer_use(itemsize) | decoding
 
+    def fitted(self, shape: Shape, itemsize: int) -> Any:
+        # Small weights: no more tiles to a task than leaves one task for each core.
+        tiles, columns = super().fitted(shape, itemsize), min(shape["e"], shape["m"]) * shape["n"]
+        decode_tiles = math.ceil(columns * shape["k"] / (BLOCK * self.blocks * chip.VECTOR_CORES))
+        cube_tiles = math.ceil(columns / (self.l0_n * chip.CUBE_CORES))
+        return replace(
+            tiles, vec_nbuffer=min(tiles.vec_nbuffer, decode_tiles), l1_reuse=min(tiles.l1_reuse, cube_tiles)
+        )
+
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
         # Starting a task costs as much as a small tile does, so there is about one for each core.
         large = replace(self, vec_m=2, blocks=512, vec_nbuffer=10, l1_reuse=5)
