@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 from swiglu_kit.backends.triton.tiles import WAVE, ElementwiseTiles, PersistentTiles, blocks
-from swiglu_kit.tiles import Shape, Tiles, TileTable, powers, tunable
+from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunable
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,11 @@ class WeightTiles(CubeTiles):
         return 4 * 4 * shape["k"] * shape["n"]  # a part and a total of each gradient in FP32
 
     def carried(self, shape: Shape, itemsize: int) -> Any:
-        # The rows of a tile are this matmul's depth.
-        return replace(self, tile_m=min(self.tile_m, 2048 // itemsize))
+        tiles = replace(self, tile_m=min(self.tile_m, 2048 // itemsize))  # a tile's rows are this matmul's depth
+        if shape["k"] * shape["n"] < 4 * chip.CUBE_CORES * self.l0_m * self.l0_n:
+            return tiles
+        # Two turns of the loop fill the cores even with large tasks.
+        return replace(tiles, l1_reuse=16, vec_m=128, vec_n=128, vec_nbuffer=4, merge_any=True)
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,10 @@ class InputTiles(CubeTiles):
         return 2 * 4 * self.tile_m * shape["k"]  # the two products in FP32
 
     def carried(self, shape: Shape, itemsize: int) -> Any:
-        return self if self.shares(shape["n"], itemsize) else replace(self, l1_reuse=1, cube_nbuffer=1)
+        if self.shares(shape["n"], itemsize):
+            return self
+        # Nothing stays in L1, and a task of several tiles would spill it.
+        return replace(self, tile_m=next_power(self.tile_m), l1_reuse=1, cube_nbuffer=1)
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)
