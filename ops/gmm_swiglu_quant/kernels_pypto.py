@@ -38,7 +38,7 @@ def _grouped(
     tiles: GroupedTiles,
     limit: float | None,
 ) -> None:
-    """The routing loop and the epilogue. `product(e, row, rows)` is a row tile times expert e: FP32 [tile_m, N]."""
+    """SK-07's loops and the epilogue. `product(e, row, rows)` is a row tile times expert e: FP32 [tile_m, N]."""
     experts, tile_m, half = offsets.shape[0] - 2, tiles.tile_m, q.shape[1]
     pypto.set_cube_tile_shapes(*tiles.cube())
     for e in pypto.loop(experts, name="experts", idx_name="e"):

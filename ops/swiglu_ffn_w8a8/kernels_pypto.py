@@ -22,7 +22,7 @@ def forward(
     transposed: tuple[bool, bool],
     limit: float | None,
 ):
-    """y = swiglu(x @ w13) @ w2, with each matmul's input quantised per token.
+    """y = swiglu(x @ w13) @ w2, with each matmul's input quantised per token: SK-06, with AT-09 twice.
 
     x and y are [M, H]. The INT8 weights are [H, 2I] and [I, H], or the other way round where `transposed` says so.
     Their scales are [1, 2I] and [1, H].

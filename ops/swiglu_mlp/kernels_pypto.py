@@ -1,4 +1,4 @@
-"""The MLP in PyPTO: the forward for a dynamic and for a static batch, and the backward's first step.
+"""SK-06, the MLP, in PyPTO: the forward for a dynamic and for a static batch, and the backward's first step.
 
 x is [M, H], gate and up [M, I], and biases [1, width]. A weight is [K, N], or [N, K] where `transposed` says so.
 """

@@ -1,4 +1,4 @@
-"""MXFP8 to BF16 on the vector unit, for chips with no FP8 type. Codes arrive as INT8, and arithmetic takes them apart.
+"""AT-08, MXFP8 to BF16, on the vector unit of a chip with no FP8 type. Arithmetic takes the INT8 codes apart.
 
 Every FP16 step here is exact, and the vector unit takes FP16 at twice the rate of FP32.
 """

@@ -10,7 +10,7 @@ _LEAST_SCALE = 2.0**-141
 
 
 def quantize(value: Tensor) -> tuple[Tensor, Tensor]:
-    """FP32 [M, N] as INT8 q = round-half-even(value / scale) and FP32 scale = amax / 127, [M, 1]."""
+    """AT-05: FP32 [M, N] as INT8 q = round-half-even(value / scale) and FP32 scale = amax / 127, [M, 1]."""
     amax = pypto.amax(pypto.abs(value), -1, True)
     scale = amax / (amax * 0.0 + 127.0)  # by a tensor: dividing by a scalar may multiply by its rounded reciprocal
     steps = value / pypto.maximum(scale, _LEAST_SCALE)  # a zero row gives 0, not 0/0
@@ -20,5 +20,5 @@ def quantize(value: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantize(product: Tensor, row_scale: Tensor, column_scale: Tensor) -> Tensor:
-    """An INT32 product [M, N] times its operands' scales, [M, 1] and [1, N], in FP32."""
+    """AT-06: an INT32 product [M, N] times its operands' scales, [M, 1] and [1, N], in FP32."""
     return fp32(product) * row_scale * fp32(column_scale)
