@@ -1,11 +1,15 @@
 """A card's code is the tested code, the API page's examples run, and links lead somewhere."""
 
+import dataclasses
 import re
 from pathlib import Path
 
 import pytest
 
+from swiglu_kit import kernel_registry
 from swiglu_kit.backends.ascend.tiles import VectorTiles
+from swiglu_kit.tools import cards
+from swiglu_kit.tools.card_use import cards_used
 
 ROOT = Path(__file__).parents[1]
 AT_07 = ROOT / "patterns/AT-07-swiglu.md"
@@ -53,10 +57,39 @@ def test_a_cards_code_is_in_the_files_that_it_links_to(page):
 
 
 @pages("patterns/??-*.md")
-def test_a_cards_front_matter(page):
-    matter = pytest.importorskip("yaml").safe_load(read(page).split("---\n")[1])
-    assert matter.keys() >= {"id", "name", "tags", "flow_pattern", "examples"}
-    assert page.name.startswith(matter["id"])
+def test_a_card_has_every_part_on_two_screens(page):
+    card, text = cards.find(page.name[:5]), read(page)
+    assert card.path.name == page.name and card.body.startswith(f"# {card.id}: {card.name}\n")
+    for part in "**Contract.**", "## Tiles", "## Tolerances", "## Pitfalls", "## Links":
+        assert part in text
+    assert any(path.name.startswith("test_") for path, _ in links(page))
+    assert len(text.splitlines()) <= 110
+
+
+@pages("patterns/??-*.md")
+def test_a_cards_settings_exist_with_that_status(page):
+    tables = [table for name in kernel_registry.names() for table in kernel_registry.get_op(name).cases.tables]
+    fields = [field for table in tables if table.backend == "ascend" for field in dataclasses.fields(table.kind)]
+    known = {(field.name, "tunable" if field.metadata["choices"] else "fixed") for field in fields}
+    rows = re.findall(r"^\| (.*?) \| (tunable|fixed) \|", read(page), re.MULTILINE)
+    assert rows and {(name, status) for names, status in rows for name in re.findall(r"\w+", names)} <= known
+
+
+def test_every_card_is_named_by_a_kernel_that_uses_it():
+    used = {
+        path.parent.name: set(cards_used(path, ())) - {"AT-07", "AT-20"} for path in ROOT.glob("ops/*/kernels_pypto.py")
+    }
+    assert used["gmm_swiglu_quant"] == {"AT-05", "AT-08", "SK-07"}  # and not AT-06, which is beside AT-05
+    assert set().union(*used.values(), {"AT-07", "AT-20"}) == set(cards.library())
+
+
+def test_the_indexes_are_current():
+    for path, text in cards.indexes().items():
+        assert read(ROOT / "patterns" / path.name) == text, "run python -m swiglu_kit.tools.cards"
+    listed = [
+        path.name for path, _ in links(ROOT / "patterns/index-atoms.md") + links(ROOT / "patterns/index-skeletons.md")
+    ]
+    assert {path.name for path in ROOT.glob("patterns/??-*.md")} <= set(listed)
 
 
 def test_at_07_marks_the_settings_that_are_tunable():

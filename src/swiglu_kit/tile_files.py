@@ -61,7 +61,12 @@ def check_writable(path: Path) -> None:
 
 
 def update(path: Path, change: Callable[[list[Entry]], list[Entry]]) -> None:
-    """Rewrites a file's entries. Readers see the old file or the new, and writers take turns."""
+    """Rewrites a file's entries."""
+    rewrite(path, lambda: as_text(change(read_entries(path))).encode())
+
+
+def rewrite(path: Path, content: Callable[[], bytes]) -> None:
+    """Readers see the old file or the new, and writers take turns. `content` may read the old."""
     import fcntl
 
     target = path.resolve()
@@ -70,8 +75,8 @@ def update(path: Path, change: Callable[[list[Entry]], list[Entry]]) -> None:
     folder = os.open(target.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(as_text(change(read_entries(path))))
+        with partial.open("wb") as file:
+            file.write(content())
             file.flush()
             os.fsync(file.fileno())
         if target.exists():

@@ -2,7 +2,7 @@
 
 import typer
 
-from swiglu_kit.cli import measure, new, tune
+from swiglu_kit.cli import cards, design, measure, new, tune
 
 app = typer.Typer(
     help="SwiGLU operators for Ascend NPUs and NVIDIA GPUs.",
@@ -13,4 +13,6 @@ app = typer.Typer(
 app.command()(measure.check)
 app.command()(measure.bench)
 app.command()(tune.tune)
+app.command()(cards.cards)
 app.command()(new.new)
+app.command()(design.design)

@@ -44,7 +44,7 @@ BENCH: Layout = {
 }
 
 
-def _host(backend: str, device: torch.device) -> str:
+def host(backend: str, device: torch.device) -> str:
     packages = {"ascend": ["pypto", "torch_npu"], "triton": ["triton"]}.get(backend, [])
     versions = [f"torch {torch.__version__}"]
     for package in packages:
@@ -82,7 +82,7 @@ def show(rows: list[Row], device: torch.device, as_json: bool, layout: Layout) -
         print(json.dumps([row.as_json() for row in rows], indent=1))
         return
     console = Console(highlight=False, markup=False)
-    console.print(_host(rows[0].backend, device), soft_wrap=not console.is_terminal)
+    console.print(host(rows[0].backend, device), soft_wrap=not console.is_terminal)
     heading, *lines = _aligned(rows, layout, console.width)
     console.print(Text("\n") + heading, soft_wrap=True)
     for (op, shape), group in itertools.groupby(

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from swiglu_kit import atoms, golden, ops, tile_files
 from swiglu_kit.cases import Cases
+from swiglu_kit.tools import design_file
 from swiglu_kit.tools import source_edits as edits
 
 _HOMES = {package.__name__: Path(package.__path__[0]) for package in (atoms, golden, ops)}
@@ -27,6 +28,7 @@ cases.py              shapes, inputs and tolerances
 tiles.py, tiles.json  the tile settings, and their tuned values
 on_ascend.py          launches the kernels; on_torch.py runs the golden where there is no NPU
 function.py           the public function: argument checks and autograd
+DESIGN.md             the decisions and their reasons; `swiglu design` fills in the figures
 """
 '''
 _TEST = '''"""The kernels against the golden: on the NPU if there is one, else in the simulator."""
@@ -69,9 +71,7 @@ def files(cases: Cases, name: str) -> dict[str, str]:
             entries = tile_files.read_entries(_original(module).with_name("tiles.json"))
             ascend = [entry for entry in entries if entry["backend"] == "ascend"]
             found[str(place.with_name("tiles.json"))] = tile_files.as_text(ascend)
-    design = _original(home).with_name("DESIGN.md")
-    if design.is_file():
-        found["DESIGN.md"] = _relinked_page(_read(design), home, list(sources))
+    found["DESIGN.md"] = design_file.inherited(_original(home).with_name("DESIGN.md"), name, cases.name)
     return found
 
 
@@ -192,18 +192,3 @@ def _relinked(module: str, home: str, node: ast.AST) -> str | None:
         groups[prefix].append(ast.unparse(alias))
     lines = [f"from {prefix} import {', '.join(names)}" for prefix, names in sorted(groups.items())]
     return ("\n" + " " * node.col_offset).join(lines)
-
-
-def _relinked_page(page: str, home: str, modules: list[str]) -> str:
-    """Links to files that were copied lead to the copies. Other links into the repository become plain text."""
-    copies = {"tiles.json": "tiles.json"}
-    for module in modules:
-        original = _original(module)
-        key = original.name if original.parent == _original(home).parent else "/".join(original.parts[-2:])
-        copies[key] = f"{_place(module, home)}.py"
-
-    def relink(link: re.Match[str]) -> str:
-        target = copies.get("/".join(link[2].partition("#")[0].split("/")[-2:]))
-        return f"[{link[1]}]({target})" if target else link[1]
-
-    return re.sub(r"\[([^\[\]\n]+)\]\((?!#|\w+:)([^()\s]+)\)", relink, page)

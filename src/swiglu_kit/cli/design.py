@@ -1,0 +1,61 @@
+"""`swiglu design`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swiglu_kit.cli import options, report
+from swiglu_kit.tile_files import check_writable
+from swiglu_kit.tools import design as designing
+from swiglu_kit.tools import design_file
+from swiglu_kit.tools.trial import Trial
+
+_NAME = "DESIGN.md"
+
+
+def design(
+    operator: Annotated[str, typer.Argument(metavar="OPERATOR")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            dir_okay=False,
+            help=f"Default: {_NAME} in your operator's folder; for a built-in one, in the working directory.",
+        ),
+    ] = None,
+    backend: options.Backend = None,
+    shape: options.ShapeText = None,
+    model: options.ModelPath = None,
+    dtype: options.Dtype = "bfloat16",
+    as_json: options.Json = False,
+) -> None:
+    """Fill in DESIGN.md's cards, tiles, buffer use, errors and times from fresh runs. Your own text is kept."""
+    cases = options.operator(operator)
+    changes, element = options.changes([cases], shape, model)[cases], options.dtype(dtype)
+    backend, device = options.target(backend, [cases])
+    own = designing.folder_of(cases) / _NAME
+    path = output.expanduser() if output else own if cases.folder else Path(_NAME)
+    with options.running():
+        check_writable(path)
+        start = (own.read_bytes() if own.exists() else b"") or design_file.blank(cases.name)
+        before = design_file.current(path, start)
+        if not (cases.folder or output) and before != start and designing.subject(cases.name).encode() not in before:
+            options.refuse(f"{path} is here already, and is not about {cases.name}; choose a file with -o")
+        # A model's widths at a benchmark's row count would keep a CPU busy for very long.
+        base = cases.quick if model and device.type == "cpu" else cases.bench.get(backend, [cases.quick])[0]
+        sizes = options.resized(base, changes)
+        trial = Trial(cases, sizes, backend, device, element)
+        print(f"Running {cases.name} at {designing.sizes(sizes)}.")
+        found = designing.examine(trial)
+        bodies = designing.sections(trial, found, report.host(backend, device))
+        copy = design_file.update(path, start, bodies)
+    if copy:
+        typer.echo(f"A generated section had been edited. The file as it was is in {copy}.", err=True)
+    for row in found.failures:
+        typer.echo(f"FAIL: {row.kernel} at {designing.sizes(row.shape)}: {row.note or row.output}", err=True)
+    rows = [row.as_json() for row in (*found.errors, *found.times)]
+    typer.echo(json.dumps(rows, indent=1) if as_json else f"Wrote {', '.join(bodies)} in {path}.")
+    raise typer.Exit(int(bool(found.failures)))
