@@ -192,7 +192,7 @@ def smol():
     """The trained model in FP32, and a prompt."""
     try:
         transformers.utils.cached_file(SMOL, "config.json")
-    except OSError as error:
+    except Exception as error:  # which one depends on the version of the hub's HTTP client
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"cannot download {SMOL}: {error}")
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]

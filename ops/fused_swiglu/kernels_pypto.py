@@ -137,9 +137,9 @@ def backward_activation(
                 db_up[0:, 0:] = cast(up_total, db_up.dtype)
 
 
-def _weight_part(x: Tensor, d_out: Tensor, transposed: bool) -> Tensor:
-    """x.T @ d_out in FP32, or its transpose for a weight that is stored [N, K]."""
-    return pypto.matmul(d_out if transposed else x, x if transposed else d_out, pypto.DT_FP32, a_trans=True)
+def _weight_part(x: Tensor, d_out: Tensor, transposed: bool, dtype: pypto.DataType) -> Tensor:
+    """x.T @ d_out, or its transpose for a weight that is stored [N, K]."""
+    return pypto.matmul(d_out if transposed else x, x if transposed else d_out, dtype, a_trans=True)
 
 
 def backward_weights(
@@ -151,18 +151,25 @@ def backward_weights(
     tiles: CubeTiles,
     both: bool,
     transposed: tuple[bool, bool],
+    one_tile: bool,
 ):
     """dw_gate = x.T @ d_gate and, with `both`, dw_up = x.T @ d_up: summed over row tiles in FP32, by AT-22."""
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector())
     gate_total = Tensor(dw_gate.shape, pypto.DT_FP32)
     up_total = Tensor(dw_up.shape, pypto.DT_FP32)
+    # Rows that fit one tile leave no sum to carry, so the cube casts its own accumulator on the way out.
+    dtype = dw_gate.dtype if one_tile else pypto.DT_FP32
     for i in pypto.loop((x.shape[0] + tiles.tile_m - 1) // tiles.tile_m, name="rows", idx_name="i"):
         row = i * tiles.tile_m
         x_tile = row_tile(x, row, tiles.tile_m)
-        gate_part = _weight_part(x_tile, row_tile(d_gate, row, tiles.tile_m), transposed[0])
-        up_part = _weight_part(x_tile, row_tile(d_up, row, tiles.tile_m), transposed[1]) if both else None
-        if pypto.is_loop_begin(i):
+        gate_part = _weight_part(x_tile, row_tile(d_gate, row, tiles.tile_m), transposed[0], dtype)
+        up_part = _weight_part(x_tile, row_tile(d_up, row, tiles.tile_m), transposed[1], dtype) if both else None
+        if one_tile:
+            dw_gate[0:, 0:] = gate_part
+            if both:
+                dw_up[0:, 0:] = up_part
+        elif pypto.is_loop_begin(i):
             gate_total[:] = gate_part
             if both:
                 up_total[:] = up_part
@@ -171,10 +178,11 @@ def backward_weights(
             if both:
                 up_total[:] = up_total + up_part
     # Not under `is_loop_end`: each branch of the loop compiles the matmuls again, for minutes if they are large.
-    for _ in pypto.loop(1, name="store", idx_name="once"):
-        dw_gate[0:, 0:] = cast(gate_total, dw_gate.dtype)
-        if both:
-            dw_up[0:, 0:] = cast(up_total, dw_up.dtype)
+    if not one_tile:
+        for _ in pypto.loop(1, name="store", idx_name="once"):
+            dw_gate[0:, 0:] = cast(gate_total, dw_gate.dtype)
+            if both:
+                dw_up[0:, 0:] = cast(up_total, dw_up.dtype)
 
 
 def backward_input(

@@ -88,13 +88,15 @@ def weight_gradients(x: Tensor, *pairs: tuple[Tensor, Tensor | None]) -> None:
     wanted: list[tuple] = [(d_out, *as_stored(dw)) for d_out, dw in pairs if dw is not None]
     if wanted:
         (d_gate, d_up), (dw_gate, dw_up), transposed = zip(*[*wanted, (None, None, False)][:2], strict=True)
+        chosen = tiles.ASCEND_WEIGHTS.choose(x.itemsize, m=x.shape[0], k=dw_gate.shape[0], n=dw_gate.shape[1])
         _WEIGHTS(
             x=x,
             d_gate=d_gate,
             d_up=d_up,
             dw_gate=dw_gate,
             dw_up=dw_up,
-            tiles=tiles.ASCEND_WEIGHTS.choose(x.itemsize, m=x.shape[0], k=dw_gate.shape[0], n=dw_gate.shape[1]),
+            tiles=chosen,
             both=dw_up is not None,
             transposed=transposed,
+            one_tile=x.shape[0] <= chosen.tile_m,
         )
