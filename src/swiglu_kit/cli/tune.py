@@ -109,6 +109,8 @@ def _summary(outcome: tuning.Outcome) -> str:
     if speedup := _speedup(outcome):
         result += f", {speedup:.2f}× the start's {outcome.start_us:.1f}"
     counts = f"{outcome.tried} timed, {outcome.crashed} of them failed, {outcome.pruned} pruned by the rules"
+    if outcome.found_us and not outcome.stored_in:
+        counts += f", the fastest {outcome.found_us:.1f} µs"
     lines = [f"{_label(outcome.target)}: {result} ({counts})"]
     lines += [_pairs(dataclasses.asdict(outcome.tiles))] if outcome.tiles else []
     lines += [f"checked against the golden, and stored in {outcome.stored_in}" if outcome.stored_in else "not stored"]
@@ -122,6 +124,7 @@ def _as_json(outcome: tuning.Outcome) -> dict[str, Any]:
     row.passed = False if outcome.failed else True if outcome.stored_in else None
     return row.as_json() | {
         "start_us": outcome.start_us,
+        "found_us": outcome.found_us,
         "settings": outcome.tiles and dataclasses.asdict(outcome.tiles),
         "stored_in": outcome.stored_in and str(outcome.stored_in),
         **{name: getattr(outcome, name) for name in ("tried", "crashed", "pruned")},

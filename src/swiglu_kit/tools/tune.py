@@ -26,6 +26,7 @@ _NOISE = 0.01  # a measured gain below this is not believed
 class Outcome:
     target: Target
     start_us: float | None = None
+    found_us: float | None = None  # the search's best, which may be slower than the settings in use
     time_us: float | None = None
     tiles: Tiles | None = None  # the fastest that passed
     tried: int = 0
@@ -67,7 +68,7 @@ def tune(
         outcome.interrupted = True
     outcome.tried, outcome.pruned = len(search.times), len(search.pruned)
     outcome.crashed = sum(time_us == math.inf for time_us in search.times.values())
-    outcome.start_us = _finite(search.times.get(first))
+    outcome.start_us, outcome.found_us = _finite(search.times.get(first)), _finite(search.best_us)
 
     # A search from elsewhere must not replace faster settings, so those in use are the bar either way.
     finalists = [t for t in search.ranked() if not search.fitted(t).broken_rule(target.itemsize)][:_FINALISTS]
@@ -92,7 +93,7 @@ def tune(
     outcome.failed = outcome.note is not None or (bar_us == math.inf and not outcome.interrupted)
     if bar_us < math.inf:
         outcome.tiles, outcome.time_us = search.fitted(current), bar_us
-        outcome.note = outcome.note or "nothing found is faster than the settings in use"
+        outcome.note = outcome.note or "nothing found is faster than these, the settings in use"
     outcome.note = outcome.note or timed.last_failure
     return outcome
 
