@@ -107,7 +107,7 @@ def activate(
     block_n: constexpr,
     chained: constexpr,
 ) -> None:
-    """The forward's last steps, for FP32 products [m, n] that were computed elsewhere. A program takes part of a row."""
+    """The forward's last steps, for FP32 products [m, n] computed elsewhere. A program takes part of a row."""
     rows, columns = tl.program_id(1) + tl.arange(0, 1), tl.program_id(0) * block_n + tl.arange(0, block_n)
     mask = (columns < n)[None, :]
     await_previous(chained)

@@ -29,7 +29,7 @@ from swiglu_kit.tiles import TileTable
 from . import Gradients, Operands, Saved, kernels_triton, limit_of_saved, tiles
 
 
-def _choose(table: TileTable[PersistentTiles], operands: Operands) -> PersistentTiles:
+def _choose(table: TileTable, operands: Operands) -> PersistentTiles:
     x, itemsize = operands.x, operands.x.itemsize
     chosen = table.choose(itemsize, m=x.shape[0], k=x.shape[1], n=operands.w_gate.shape[1])
     return chosen.within(card(x.device).shared_bytes, itemsize)

@@ -17,7 +17,7 @@ from swiglu_kit.tools.sweep_points import Point, points, weights_of
 from swiglu_kit.tools.trial import Trial
 
 _ROUNDS = 11
-_MOST_FLOPS = {"accelerator": 5e12, "simulator": 6e10, "cpu": 6e10}  # to keep a case to seconds
+_MOST_FLOPS = {"accelerator": 5e12, "simulator": 6e10, "cpu": 6e9}  # to keep a case to seconds
 FEW_TOKENS = 32  # per expert
 
 
@@ -58,7 +58,7 @@ def plan(selected: Sequence[Cases], backend: str, device: torch.device, count: i
 
 def _module(trial: Trial) -> Callable[..., Any]:
     arguments = trial.arguments
-    module = SwiGLUMLP(*arguments["w_gate"].shape, bias="b_gate" in arguments, device="meta")
+    module = SwiGLUMLP(trial.shape["h"], trial.shape["i"], bias="b_gate" in arguments, device="meta")
     state = {f"{name[2:]}_proj.weight": arguments[name].T for name in arguments if name.startswith("w_")}
     state |= {f"{name[2:]}_proj.bias": arguments[name] for name in arguments if name.startswith("b_")}
     module.load_state_dict(state, assign=True)
