@@ -91,37 +91,6 @@ def forward(
         store_transposed(y, row, column, swiglu(gate, up, variant, limit))
 
 
-@triton.jit
-def activate(
-    gate: tensor,
-    up: tensor,
-    b_gate: tensor,
-    b_up: tensor,
-    n: tensor,
-    y: tensor,
-    y_stride: tensor,
-    saved_gate: tensor,
-    saved_up: tensor,
-    limit: tensor,
-    variant: constexpr,
-    block_n: constexpr,
-    chained: constexpr,
-) -> None:
-    """The forward's last steps, for FP32 products [m, n] computed elsewhere. A program takes part of a row."""
-    rows, columns = tl.program_id(1) + tl.arange(0, 1), tl.program_id(0) * block_n + tl.arange(0, block_n)
-    mask = (columns < n)[None, :]
-    await_previous(chained)
-    gate_block, up_block = load_block(gate, (n, 1), rows, columns, mask), load_block(up, (n, 1), rows, columns, mask)
-    if b_gate is not None:
-        gate_block += load_column(b_gate, columns, n).T
-    if b_up is not None:
-        up_block += load_column(b_up, columns, n).T
-    kept_gate, kept_up = for_backward(gate_block, up_block, limit)
-    store_block(saved_gate, n, rows, columns, mask, kept_gate)
-    store_block(saved_up, n, rows, columns, mask, kept_up)
-    store_block(y, y_stride, rows, columns, mask, swiglu(gate_block, up_block, variant, limit))
-
-
 @triton.jit(do_not_specialize=["m"])
 def backward_recomputed(
     x: tensor,
@@ -190,10 +159,12 @@ def backward_saved(
     block_m: constexpr,
     block_n: constexpr,
     steps: constexpr,
+    chained: constexpr,
 ) -> None:
     """The same results from saved gate and up, which are contiguous. A program takes `steps` blocks of rows."""
     i, j = grouped_block(tl.program_id(0), tl.cdiv(m, steps * block_m), tl.cdiv(n, block_n), 1)
     columns = j * block_n + tl.arange(0, block_n)
+    await_previous(chained)
     gate_sum = tl.zeros((block_m, block_n), tl.float32)
     up_sum = tl.zeros((block_m, block_n), tl.float32)
     for step in range(steps):
@@ -210,3 +181,30 @@ def backward_saved(
         up_sum += d_up_block
     if sums is not None:
         _store_sums(sums, i, columns, n, tl.sum(gate_sum, 0), tl.sum(up_sum, 0))
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_sums(
+    sums: tensor,
+    db_gate: tensor,
+    db_up: tensor,
+    count: tensor,
+    n: tensor,
+    block_m: constexpr,
+    block_n: constexpr,
+    chained: constexpr,
+) -> None:
+    """db_gate and db_up, each unless it is None, from their shares [count, 2, n]. The grid's second axis says which."""
+    half, columns = tl.program_id(1), tl.program_id(0) * block_n + tl.arange(0, block_n)
+    await_previous(chained)
+    total = tl.zeros((block_m, block_n), tl.float32)
+    for start in tl.range(0, count, block_m, num_stages=4):
+        rows = start + tl.arange(0, block_m)
+        total += load_block(
+            sums + half * n, (2 * n, 1), rows, columns, (rows < count)[:, None] & (columns < n)[None, :]
+        )
+    db = tl.sum(total, 0)
+    if db_gate is not None:
+        tl.store(db_gate + columns, db.to(db_gate.dtype.element_ty), (columns < n) & (half == 0))
+    if db_up is not None:
+        tl.store(db_up + columns, db.to(db_up.dtype.element_ty), (columns < n) & (half == 1))

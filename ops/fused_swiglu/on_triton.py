@@ -9,14 +9,12 @@ from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
 from swiglu_kit.backends.triton.cublas import product
 from swiglu_kit.backends.triton.launch import (
-    aligned,
     card,
     cdiv,
     describable,
     descriptor,
     dot_precision,
     launch,
-    launch_chained,
     padded,
     padded_width,
     row_major,
@@ -27,6 +25,8 @@ from swiglu_kit.backends.triton.tiles import PersistentTiles
 from swiglu_kit.tiles import TileTable
 
 from . import Gradients, Operands, Saved, kernels_triton, limit_of_saved, tiles
+
+_Biases = tuple[Tensor | None, Tensor | None]
 
 
 def _choose(table: TileTable, operands: Operands) -> PersistentTiles:
@@ -44,7 +44,7 @@ def _project(
     weights, k_major = weight_descriptors((w_gate, w_up), t.block_k, t.block_n)
     blocks = cdiv(m, t.block_m) * cdiv(n, t.block_n)
     programs = min(blocks, t.programs * card(x.device).multiprocessors or blocks)
-    launch_chained(
+    launch(
         kernel,
         (programs,),
         x.device,
@@ -60,26 +60,9 @@ def _project(
     )
 
 
-def _forward_by_cublas(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
-    x, w_gate, w_up, b_gate, b_up = operands
-    (m, n), block_n = y.shape, 512
-    gate, up = outputs.empty(x, (m, n), torch.float32), outputs.empty(x, (m, n), torch.float32)
-    product(x, w_gate, gate)
-    product(x, w_up, up)
-    launch_chained(
-        kernels_triton.activate,
-        (cdiv(n, block_n), m),
-        x.device,
-        *(gate, up, *(None if bias is None else bias.contiguous() for bias in (b_gate, b_up)), n),
-        *(y, y.stride(0), *(saved or (None, None)), limit, variant, block_n),
-    )
-
-
 @replayed
 @compiled_ahead(lambda operands, y, saved, *_: (operands.x, y, saved))
 def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
-    if len(y) <= tiles.UNALIGNED_ROWS and not (aligned(operands.w_gate) and aligned(operands.w_up)):
-        return _forward_by_cublas(operands, y, saved, variant, limit)
     targets = (y, *(saved or (None, None)))
     written = tuple(
         target if target is None or describable(target) else padded(target, target.shape) for target in targets
@@ -91,30 +74,37 @@ def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, li
             target.copy_(values)
 
 
+def _add_sums(sums: Tensor, db: _Biases) -> None:
+    count, _, n = sums.shape
+    block_m, block_n = 128, 16  # narrow, since a few thousand columns must fill the card
+    launch(kernels_triton.add_sums, (cdiv(n, block_n), 2), sums.device, sums, *db, count, n, block_m, block_n)
+
+
+@replayed
 def _activation_backward(
     dy: Tensor,
     operands: Operands,
     saved: Saved | None,
     d_out: Saved,
     y: Tensor | None,
-    gradients: Gradients,
+    db: _Biases,
     limit: float | None,
-) -> Tensor | None:
-    """Writes d_gate, d_up and, if given, y. If a db is wanted, it returns both in FP32, as [2, N]."""
+) -> None:
+    """Writes d_gate and d_up, and those of y and their sums over rows that are not None."""
     m, n = dy.shape
-    summed = gradients.b_gate is not None or gradients.b_up is not None
+    summed = db[0] is not None or db[1] is not None
 
-    def partial_sums(rows_each: int) -> Tensor | None:
+    def shares(rows_each: int) -> Tensor | None:
         return outputs.empty(dy, (cdiv(m, rows_each), 2, n), torch.float32) if summed else None
 
     if saved is None:
         matmul = _choose(tiles.TRITON_RECOMPUTED, operands)
-        sums = partial_sums(matmul.block_m)
+        sums = shares(matmul.block_m)
         _project(kernels_triton.backward_recomputed, matmul, operands, (row_major(dy), *d_out, y), sums, limit)
     else:
         t = tiles.TRITON_SAVED.choose(dy.itemsize, m=m, n=n)
         steps = t.steps if summed else 1
-        sums = partial_sums(steps * t.block_m)
+        sums = shares(steps * t.block_m)
         launch(
             kernels_triton.backward_saved,
             (cdiv(m, steps * t.block_m) * cdiv(n, t.block_n),),
@@ -124,62 +114,59 @@ def _activation_backward(
             *(m, n, limit_of_saved(limit, dy.dtype), t.block_m, t.block_n, steps),
             num_warps=t.warps,
         )
-    return None if sums is None else sums.sum(0)
-
-
-def _halves(like: Tensor, rows: int) -> tuple[Tensor, Saved]:
-    """Room for d_gate and d_up side by side, each describable."""
-    n = like.shape[1]
-    width = padded_width(n, like.itemsize)
-    both = outputs.empty(like, (rows, 2 * width))
-    return both, (both[:, :n], both[:, width : width + n])
+    if sums is not None:
+        _add_sums(sums, db)
 
 
 def _backward_apart(
     dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gradients, y: Tensor | None, limit: float | None
-) -> Tensor | None:
+) -> None:
     x, w_gate, w_up, _, _ = operands
-    _, (d_gate, d_up) = _halves(dy, len(dy))
-    db = _activation_backward(dy, operands, saved, (d_gate, d_up), y, gradients, limit)
+    d_gate, d_up = padded(dy, dy.shape), padded(dy, dy.shape)
+    _activation_backward(dy, operands, saved, (d_gate, d_up), y, (gradients.b_gate, gradients.b_up), limit)
     if gradients.x is not None:
         product(d_gate, w_gate.T, gradients.x)
         product(d_up, w_up.T, gradients.x, add=gradients.x)
     for d_out, dw in (d_gate, gradients.w_gate), (d_up, gradients.w_up):
         if dw is not None:
             product(x.T, d_out, dw)
-    return db
 
 
 def _backward_merged(
     dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gradients, y: Tensor | None, limit: float | None
-) -> Tensor | None:
+) -> None:
     """One product for dx and one for both dw, which costs copies of the weights' size but saves passes over rows.
 
     A recomputing backward goes a chunk of rows at a time, so that d_gate and d_up never exist whole.
     """
     x, w_gate, w_up, _, _ = operands
     (m, k), n = x.shape, dy.shape[1]
-    step = m if saved is not None else min(m, tiles.CHUNK_BYTES // (2 * n * x.itemsize))
-    step = cdiv(cdiv(m, cdiv(m, max(step, 4 * k))), 256) * 256  # even chunks of whole blocks, deep enough to pay for dw
-    d_both, (d_gate, d_up) = _halves(dy, min(step, m))
+    # Chunks are even, in whole blocks, and deep enough to pay for adding to dw.
+    most = m if saved is not None else max(tiles.CHUNK_BYTES // (2 * n * x.itemsize), 4 * k)
+    step = cdiv(m, 256 * cdiv(m, most)) * 256
+    d_both = outputs.empty(x, (min(step, m), 2 * n))
+    d_out = d_both[:, :n], d_both[:, n:]
     weights = None if gradients.x is None else torch.cat([w_gate.T, w_up.T])
     dw = None if gradients.w_gate is None else outputs.empty(x, (2 * n, k), torch.float32)
-    db = None
-    for start in range(0, m, step):
+    summed = gradients.b_gate is not None or gradients.b_up is not None
+    sums = outputs.empty(x, (cdiv(m, step), 2, n), torch.float32) if summed else None
+    for chunk, start in enumerate(range(0, m, step)):
         rows = slice(start, start + step)
         if m - start < len(d_both):
-            d_both, d_gate, d_up = d_both[: m - start], d_gate[: m - start], d_up[: m - start]
-        chunk, y_chunk = operands._replace(x=x[rows]), None if y is None else y[rows]
-        sums = _activation_backward(dy[rows], chunk, saved, (d_gate, d_up), y_chunk, gradients, limit)
-        db = sums if db is None or sums is None else db + sums
+            d_both = d_both[: m - start]
+            d_out = d_both[:, :n], d_both[:, n:]
+        own, own_y = operands._replace(x=x[rows]), None if y is None else y[rows]
+        own_db = (None, None) if sums is None else (sums[chunk, 0], sums[chunk, 1])
+        _activation_backward(dy[rows], own, saved, d_out, own_y, own_db, limit)
         if gradients.x is not None and weights is not None:
             product(d_both, weights, gradients.x[rows])
         if dw is not None:
-            product(d_both.T, chunk.x, dw, add=dw if start else None)
+            product(d_both.T, own.x, dw, add=dw if start else None)
     if dw is not None and gradients.w_gate is not None and gradients.w_up is not None:
         gradients.w_gate.copy_(dw[:n].T)
         gradients.w_up.copy_(dw[n:].T)
-    return db
+    if sums is not None:
+        _add_sums(sums, (gradients.b_gate, gradients.b_up))
 
 
 @compiled_ahead(lambda dy, operands, saved, gradients, limit, y=None: (dy, operands.x, saved, gradients.x, y))
@@ -195,7 +182,4 @@ def backward(
     m, n = dy.shape
     both_or_neither = (gradients.w_gate is None) == (gradients.w_up is None)
     merged = m > 4 * n and padded_width(n, dy.itemsize) == n and both_or_neither
-    db = (_backward_merged if merged else _backward_apart)(dy, operands, saved, gradients, y, limit)
-    for half, target in enumerate((gradients.b_gate, gradients.b_up)):
-        if db is not None and target is not None:
-            target.copy_(db[half])
+    (_backward_merged if merged else _backward_apart)(dy, operands, saved, gradients, y, limit)

@@ -16,7 +16,7 @@ class SummingTiles(ElementwiseTiles):
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
         # Long walks only where that leaves several waves of programs.
-        return cls(2, 512, steps=16 if blocks(shape, 32, 512) > 8 * WAVE else 2)
+        return cls(2, 512, steps=next((steps for steps in (32, 8) if blocks(shape, 2 * steps, 512) > 8 * WAVE), 2))
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,6 @@ TRITON_RECOMPUTED = TileTable(__file__, "triton", "backward_recomputed", Recompu
 TRITON_SAVED = TileTable(__file__, "triton", "backward_saved", SummingTiles)
 # Fixed: what a recomputing backward holds of d_gate and d_up. Smaller chunks leave the GPU waiting for Python.
 CHUNK_BYTES = 128 << 20
-# Fixed: up to this many rows, unaligned weights go to cuBLAS as they are. With more, an aligned copy pays.
-UNALIGNED_ROWS = 256
 
 TABLES = (
     ASCEND_FORWARD,

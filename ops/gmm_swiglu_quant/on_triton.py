@@ -5,7 +5,7 @@ from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.launch import card, cdiv, descriptor, launch_chained, row_major
+from swiglu_kit.backends.triton.launch import card, cdiv, descriptor, launch, row_major
 from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.tiles import next_power
 
@@ -32,7 +32,7 @@ def forward(
     # Triton's interpreter cannot multiply BF16, and FP32 holds the same values.
     dtype = torch.bfloat16 if gpu.capability else torch.float32
     tokens, hidden = outputs.empty(x, (m, k), dtype), outputs.empty(x, (m, n), dtype)
-    launch_chained(
+    launch(
         kernels_triton.decode_tokens,
         (m * cdiv(k, 32 * _DECODED_BLOCKS),),
         device,
@@ -50,7 +50,7 @@ def forward(
         codes = descriptor(row_major(halves), 1, t.block_k, 2, t.block_n)
     scales = descriptor(row_major(weight_scale.unflatten(2, (2, n)).flatten(3)), 1, t.block_k // 64, 2, 2 * t.block_n)
     most_blocks = min(m, m // t.block_m + count)  # each group may end in a partial block
-    launch_chained(
+    launch(
         kernels_triton.grouped_swiglu,
         (most_blocks * cdiv(n, t.block_n),),
         device,
@@ -62,4 +62,4 @@ def forward(
 
     rows = tiles.TRITON_QUANTIZE.choose(2, m=m, n=n)
     arguments = hidden, groups, q, scale, count, n, cumsum, slots, rows.block
-    launch_chained(kernels_triton.quantize_groups, (m,), device, *arguments, num_warps=rows.warps)
+    launch(kernels_triton.quantize_groups, (m,), device, *arguments, num_warps=rows.warps)

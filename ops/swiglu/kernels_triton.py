@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from swiglu_kit.atoms.blocks_triton import load_block, store_block
+from swiglu_kit.atoms.blocks_triton import await_previous, load_block, store_block
 from swiglu_kit.atoms.swiglu_triton import swiglu, swiglu_backward
 
 
@@ -32,9 +32,11 @@ def forward(
     variant: constexpr,
     block_m: constexpr,
     block_n: constexpr,
+    chained: constexpr,
 ) -> None:
     """y = silu(gate) * up."""
     rows, columns, mask = _own_block(m, n, block_m, block_n)
+    await_previous(chained)
     gate_block = load_block(gate, gate_strides, rows, columns, mask).to(tl.float32)
     up_block = None if up is None else load_block(up, up_strides, rows, columns, mask).to(tl.float32)
     store_block(y, n, rows, columns, mask, swiglu(gate_block, up_block, variant, limit))
@@ -55,9 +57,11 @@ def backward(
     limit: tensor,
     block_m: constexpr,
     block_n: constexpr,
+    chained: constexpr,
 ) -> None:
     """d_gate = dy * up * silu'(gate) and d_up = dy * silu(gate), each unless it is None."""
     rows, columns, mask = _own_block(m, n, block_m, block_n)
+    await_previous(chained)
     dy_block = load_block(dy, dy_strides, rows, columns, mask).to(tl.float32)
     gate_block = load_block(gate, gate_strides, rows, columns, mask).to(tl.float32)
     up_block = None if up is None else load_block(up, up_strides, rows, columns, mask).to(tl.float32)

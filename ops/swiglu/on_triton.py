@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from swiglu_kit.backends.triton.ahead import compiled_ahead
 from swiglu_kit.backends.triton.launch import cdiv, launch
 from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.tiles import TileTable
@@ -23,12 +24,14 @@ def _over_blocks(kernel: Any, table: TileTable, like: Tensor, tensors: tuple[Any
 
 
 @replayed
+@compiled_ahead(lambda *arguments: arguments)
 def forward(gate: Tensor, up: Tensor | None, y: Tensor, variant: str, limit: float | None) -> None:
     tensors = (*_strided(gate), *_strided(up), y)
     _over_blocks(kernels_triton.forward, tiles.TRITON_FORWARD, gate, tensors, limit, variant)
 
 
 @replayed
+@compiled_ahead(lambda *arguments: arguments)
 def backward(
     dy: Tensor, gate: Tensor, up: Tensor | None, d_gate: Tensor | None, d_up: Tensor | None, limit: float | None
 ) -> None:

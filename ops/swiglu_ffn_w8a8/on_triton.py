@@ -5,7 +5,7 @@ from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.launch import launch_chained, padded, row_major
+from swiglu_kit.backends.triton.launch import launch, padded, row_major
 from swiglu_kit.backends.triton.linear import linear, partial_sums
 from swiglu_kit.backends.triton.replay import replayed
 
@@ -22,7 +22,7 @@ def quantize(x: Tensor, q: Tensor, scale: Tensor) -> None:
     m, n = x.shape
     t = tiles.TRITON_QUANTIZE.choose(x.itemsize, m=m, n=n)
     arguments = x, x.stride(), q, q.stride(0), scale, n, t.block
-    launch_chained(kernels_triton.quantize, (m,), x.device, *arguments, num_warps=t.warps)
+    launch(kernels_triton.quantize, (m,), x.device, *arguments, num_warps=t.warps)
 
 
 @replayed
@@ -51,6 +51,6 @@ def forward(
         len(sums),
         t.block,
     )
-    launch_chained(kernels_triton.activate, (m,), x.device, *arguments, num_warps=t.warps)
+    launch(kernels_triton.activate, (m,), x.device, *arguments, num_warps=t.warps)
 
     linear(tiles.TRITON_DOWN.choose(1, m=m, k=i, n=h), hidden, w2, y, scales=(hidden_scale, w2_scale))

@@ -63,8 +63,8 @@ def _eager(
 def _liger_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, **biases: Tensor) -> Tensor:
     from liger_kernel.ops.mlp import LigerMLPFunction
 
-    if biases or w_gate.shape[0] % 8 or w_gate.shape[1] % 8:
-        raise NotImplementedError("it takes no biases and no unaligned rows")
+    if biases or w_gate.stride(0) != 1 or w_gate.shape[0] % 8 or w_gate.shape[1] % 8:
+        raise NotImplementedError("it takes only aligned `linear.weight.T`, and no biases")
     return LigerMLPFunction.apply(x.unsqueeze(0), w_gate.T, w_up.T, w_down.T).squeeze(0)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
 from swiglu_kit.backends.triton.cublas import product
-from swiglu_kit.backends.triton.launch import aligned, padded
+from swiglu_kit.backends.triton.launch import padded
 from swiglu_kit.backends.triton.linear import add_splits, partial_sums
 from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.ops.fused_swiglu import on_triton as fused
@@ -22,7 +22,7 @@ def forward(
     m, (i, n) = len(y), w_down.shape
     hidden = padded(y, (m, i))
     fused.forward(operands, hidden, saved, "A", limit)
-    if m <= tiles.DECODE_ROWS and aligned(w_down):
+    if m <= tiles.DECODE_ROWS:
         add_splits(partial_sums(tiles.TRITON_DOWN.choose(y.itemsize, m=m, k=i, n=n), hidden, w_down), b_down, y)
     else:
         product(hidden, w_down, y, add=b_down)

@@ -81,7 +81,7 @@ def store_transposed(matrix: tensor, row: tensor, column: tensor, block: tensor)
 
 @triton.jit
 def await_previous(chained: constexpr) -> None:
-    """In a kernel started by `launch_chained`, this must come before any read or write of memory."""
+    """In every kernel, this must come before any read or write of memory."""
     if chained:
         gdc_launch_dependents()
         gdc_wait()

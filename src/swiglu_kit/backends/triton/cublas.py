@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swiglu_kit.backends.triton.launch import aligned, padded, row_major
 
-_PADDING_PAYS = 512  # cuBLAS is three times slower on unaligned rows, which from this size on outweighs copying them
+_PADDING_PAYS = 1 << 26  # multiplications. cuBLAS is many times slower on unaligned rows, which outweighs copying them
 _flags = threading.RLock()
 
 
@@ -37,12 +37,16 @@ def product(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None = None) -> Non
     """out = a @ b + add. `out` has the operands' dtype or is FP32, and `add` may be `out`."""
     if out.is_meta:  # kernels are being compiled ahead
         return
-    if min(*a.shape, b.shape[1]) >= _PADDING_PAYS and not (aligned(a) and aligned(b) and aligned(out)):
+    if a.numel() * b.shape[1] >= _PADDING_PAYS and not (aligned(a) and aligned(b) and aligned(out)):
         target = out if aligned(out) else _in_its_order(out, lambda matrix: padded(matrix, matrix.shape))
-        product(_in_its_order(a, row_major), _in_its_order(b, row_major), target, add)
+        _multiply(_in_its_order(a, row_major), _in_its_order(b, row_major), target, add)
         if target is not out:
             out.copy_(target)
-        return
+    else:
+        _multiply(a, b, out, add)
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None) -> None:
     if out.dtype != a.dtype and not out.is_cuda:  # Triton's interpreter: only cuBLAS has mixed products
         a, b = a.float(), b.float()
     widened = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}

@@ -40,24 +40,19 @@ def cdiv(size: int, block: int) -> int:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
-    """Triton launches on the current device, which need not be the tensors'."""
+    """On Hopper a kernel starts while the one before still runs. It gets a last argument for `await_previous`."""
     device = ahead.state.device or device
     if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
+        with torch.cuda.device(device):  # Triton launches on the current device
             return launch(kernel, grid, device, *arguments, **options)
+    chained = card(device).capability >= 90
     if ahead.state.device is not None:
-        compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+        compiled = kernel.run(*arguments, chained, grid=grid, warmup=True, launch_pdl=chained, **options)
     else:
-        compiled = kernel[grid](*arguments, **options)
-        note_launch(compiled, grid, arguments)
+        compiled = kernel[grid](*arguments, chained, launch_pdl=chained, **options)
+        note_launch(compiled, grid, (*arguments, chained))
     if isinstance(compiled, CompiledKernel):  # not in the interpreter, nor while it is still being compiled
         ahead.note_kernel(compiled)
-
-
-def launch_chained(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
-    """On Hopper the kernel starts while the one before still runs. It gives its last argument to `await_previous`."""
-    chained = card(device).capability >= 90
-    launch(kernel, grid, device, *arguments, chained, launch_pdl=chained, **options)
 
 
 def dot_precision(dtype: torch.dtype) -> str:
@@ -73,8 +68,9 @@ def describable(tensor: Tensor) -> bool:
 
 
 def aligned(matrix: Tensor) -> bool:
-    """Whether it is describable by rows or by columns."""
-    return describable(matrix) or describable(matrix.T)
+    """Whether it is dense along one axis, and starts each line along that axis on a 16-byte boundary."""
+    inner, outer = sorted(matrix.stride())
+    return inner == 1 and (matrix.data_ptr() | outer * matrix.itemsize) % _ALIGNMENT == 0
 
 
 def padded_width(width: int, itemsize: int) -> int:

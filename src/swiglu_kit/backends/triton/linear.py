@@ -1,5 +1,7 @@
 """Launches the projection kernels that the MLP's decode path and the INT8 FFN share."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from swiglu_kit.backends.triton.launch import (
     cdiv,
     descriptor,
     dot_precision,
-    launch_chained,
+    launch,
     row_major,
     weight_descriptors,
 )
@@ -23,9 +25,11 @@ _SUMMED_COLUMNS = 128
 def linear(t: LinearTiles, x: Tensor, weight: Tensor, y: Tensor, scales: tuple[Tensor, Tensor] | None = None) -> None:
     """y = (x @ weight) * scales, into a contiguous y. A y of [splits, M, N] gets partial sums over K."""
     (m, k), n = x.shape, weight.shape[1]
+    if x.itemsize == 1 and weight.stride(0) != 1:  # transposed in registers, of which a wide block leaves too few
+        t = replace(t, block_n=min(t.block_n, 64), warps=min(t.warps, 4))
     t = t.within(card(x.device).shared_bytes, x.itemsize)
     (described,), k_major = weight_descriptors((weight,), t.block_k, t.block_n)
-    launch_chained(
+    launch(
         linear_triton.linear,
         (cdiv(m, t.block_m) * cdiv(n, t.block_n), len(y) if y.dim() == 3 else 1),
         x.device,
@@ -51,4 +55,4 @@ def partial_sums(t: LinearTiles, x: Tensor, weight: Tensor) -> Tensor:
 def add_splits(sums: Tensor, bias: Tensor | None, y: Tensor) -> None:
     splits, m, n = sums.shape
     arguments = sums, None if bias is None else bias.contiguous(), y, m, n, splits, _SUMMED_COLUMNS
-    launch_chained(linear_triton.add_splits, (cdiv(n, _SUMMED_COLUMNS), m), y.device, *arguments, num_warps=1)
+    launch(linear_triton.add_splits, (cdiv(n, _SUMMED_COLUMNS), m), y.device, *arguments, num_warps=1)

@@ -18,6 +18,11 @@ class ElementwiseTiles(Tiles):
     block_n: int = tunable(1024, powers(128, 4096), "columns per program; 8 or more per thread give 16-byte loads")
     warps: int = tunable(4, (2, 4, 8), "warps per program")
 
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        # Where the card is not full, two elements to a thread finish sooner than eight.
+        return cls(block_n=1024 if blocks(shape, 1, 1024) > 2 * WAVE else 256)
+
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         # Narrow rows: the same elements per program, from more rows.
         block_n = min(self.block_n, next_power(shape["n"]))
