@@ -63,6 +63,13 @@ def accelerator(target):
 
 
 @pytest.fixture
+def affordable(target, shape):
+    """Triton's interpreter runs a program for each row in Python, so cases of many rows are left to a GPU."""
+    if target.interpreted and target.backend == "triton" and shape["m"] > 100:
+        pytest.skip("too many rows for Triton's interpreter")
+
+
+@pytest.fixture
 def numbers_only():
     """Skips PyPTO's compiler passes, which take most of a small simulated call. It yields the launches made."""
     with ascend.record() as launches:

@@ -16,11 +16,14 @@ pytestmark = pytest.mark.usefixtures("numbers_only")
 FEW = {"e": 4, "m": 21, "k": 192, "n": 160}
 MANY = FEW | {"m": 533}
 KERNELS = [("torch", FEW), ("ascend", FEW), ("triton", FEW), ("triton", MANY)]
-each_kernel = pytest.mark.parametrize(
-    ("target", "shape"), KERNELS, indirect=["target"], ids=[f"{name}-m{shape['m']}" for name, shape in KERNELS]
-)
 on_gpu = pytest.mark.parametrize("target", ["triton"], indirect=True)
 both_sizes = pytest.mark.parametrize("shape", [FEW, MANY], ids=["few", "many"])
+
+
+def each_kernel(test):
+    ids = [f"{name}-m{shape['m']}" for name, shape in KERNELS]
+    parametrised = pytest.mark.parametrize(("target", "shape"), KERNELS, indirect=["target"], ids=ids)(test)
+    return pytest.mark.usefixtures("affordable")(parametrised)
 
 
 def misses(trial, results=None):

@@ -19,6 +19,13 @@ ONE, UNIT = 0x38, 127  # the E4M3 and the E8M0 code of 1
 EVERY = list(range(256))
 
 
+@pytest.fixture(autouse=True)
+def _few_in_tritons_interpreter(target, experts, request):
+    kept = experts == 2 and request.node.originalname in ("test_every_value_code_in_x", "test_every_scale_code_in_x")
+    if target.interpreted and target.backend == "triton" and not kept:
+        pytest.skip("too slow in Triton's interpreter")
+
+
 def e4m3(code):
     exponent, mantissa = code >> 3 & 15, code & 7
     size = math.nan if code & 0x7F == 0x7F else (mantissa + 8 * (exponent > 0)) * 2.0 ** (max(exponent, 1) - 10)

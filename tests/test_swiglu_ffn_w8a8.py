@@ -13,11 +13,14 @@ pytestmark = pytest.mark.usefixtures("numbers_only")
 FEW = {"m": 7, "h": 192, "i": 80}
 MANY = FEW | {"m": 300}
 KERNELS = [("torch", FEW), ("ascend", FEW), ("triton", FEW), ("triton", MANY)]
-each_kernel = pytest.mark.parametrize(
-    ("target", "shape"), KERNELS, indirect=["target"], ids=[f"{name}-m{shape['m']}" for name, shape in KERNELS]
-)
 TIES = [127, 0.5, 1.5, 2.5, -0.75, -1.5, 125.5, 126.5]
 ROUNDED = [127, 0, 2, 2, -1, -2, 126, 126]
+
+
+def each_kernel(test):
+    ids = [f"{name}-m{shape['m']}" for name, shape in KERNELS]
+    parametrised = pytest.mark.parametrize(("target", "shape"), KERNELS, indirect=["target"], ids=ids)(test)
+    return pytest.mark.usefixtures("affordable")(parametrised)
 
 
 def passes(trial, y=None):
