@@ -84,6 +84,8 @@ def blame(error: BaseException) -> str | None:
         message = error.msg
     elif isinstance(error, ModuleNotFoundError) and error.name and error.name.startswith(_PREFIX):
         message = f"the folder has no {'/'.join(error.name.split('.')[1:])}.py"
+    elif isinstance(error, ImportError) and error.path and error.name and error.name.startswith(_PREFIX):
+        message = message.replace(f"{error.name!r} ({error.path})", error.path.removesuffix("__init__.py"))
     for file, number, text in reversed(places):
         if _loaded.intersection(Path(file).parents):
             return f"{type(error).__name__}: {message}\n  at {file}:{number}: {(text or '').strip()}"

@@ -55,9 +55,9 @@ class Model:
 
     @property
     def shared_expert(self) -> int:
-        """The intermediate size of the shared experts together, or `intermediate` if there are none."""
+        """The intermediate size of the shared experts together. With none it is one expert's, or the dense MLP's."""
         count = self._size(_SHARED_COUNT)
-        return self._size(_SHARED) or (count * self.expert if count else self.intermediate)
+        return self._size(_SHARED) or (max(count, 1) * self.expert if self._size(_EXPERTS) else self.intermediate)
 
     def _size(self, keys: tuple[str, ...]) -> int:
         """The first of these that is given. Configs say null or 0 for a part that the model lacks."""

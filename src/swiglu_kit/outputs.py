@@ -13,8 +13,23 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
     """A contiguous tensor on `like`'s device, and of its dtype unless one is given."""
     tensor = like.new_empty(shape, dtype=dtype)
     if _poisoned:
-        tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).min)
+        bits, poison = _poison(tensor)
+        bits.fill_(poison)
     return tensor
+
+
+def _poison(tensor: Tensor) -> tuple[Tensor, int]:
+    """The tensor as integers, and the lowest of them or the bits of a NaN that no arithmetic makes."""
+    if not tensor.is_floating_point():
+        return tensor, torch.iinfo(tensor.dtype).min
+    bits = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
+    return bits, torch.iinfo(bits.dtype).max - (42 if tensor.itemsize > 1 else 0)
+
+
+def unwritten(tensor: Tensor) -> Tensor:
+    """Which elements still have their poison."""
+    bits, poison = _poison(tensor)
+    return bits == poison
 
 
 def gradient_for(tensor: Tensor | None, wanted: bool, like: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from swiglu_kit.faults import Fault
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Verdict:
     metric: str
     error: float
     allowed: float
+    shares: Tensor | None = field(default=None, repr=False, compare=False)  # each element's error over its allowance
+    fault: Fault | None = None  # where it is wrong, which a trial adds
 
     @property
     def passed(self) -> bool:
@@ -59,13 +63,29 @@ def relative_l2(got: Tensor, want: Tensor) -> float:
     return error / size if size else (math.inf if error else 0.0)
 
 
+def _elementwise(name: str, metric: str, shares: Tensor) -> Verdict:
+    error = largest(shares)
+    return Verdict(name, metric, error, 1.0, None if error <= 1 else shares)
+
+
+def shares_of(c: Comparison, verdict: Verdict) -> Tensor:
+    """Above 1 for the elements to blame. Where the tolerance does not say, those far beyond rounding are."""
+    if verdict.shares is not None:
+        return verdict.shares
+    gap, size = difference(c.got, c.want), _finite(c.want).abs()
+    if not c.got.is_floating_point():
+        return gap if largest(gap) > 1 else 2 * gap
+    relative = max(torch.finfo(c.got.dtype).eps, verdict.allowed if "relative" in verdict.metric else 1e-5)
+    return gap / (4 * relative * (size + size.mean())).clamp(min=torch.finfo(torch.float32).tiny)
+
+
 def close(rtol: float | None, atol: float) -> Tolerance:
     """Every element is within atol + rtol * |golden|. With rtol None it is the dtype's epsilon: 2^-7 for BF16."""
 
     def judge(c: Comparison) -> Verdict:
         relative = max(torch.finfo(c.got.dtype).eps, 1e-5) if rtol is None else rtol
         share = difference(c.got, c.want) / (atol + relative * _finite(c.want).abs())
-        return Verdict(c.name, "share of tolerance", largest(share), 1.0)
+        return _elementwise(c.name, "share of tolerance", share)
 
     return judge
 
@@ -78,7 +98,7 @@ def last_place(c: Comparison) -> Verdict:
     # FP32's exp overflows near gate = -88, so results below 2^-100 have no agreed digits in BF16.
     size = _finite(c.want).abs().clamp(min=max(info.tiny, 2.0**-100))
     unit = torch.exp2(size.log2().floor()) * info.eps
-    return Verdict(c.name, "last-place units", largest(difference(c.got, c.want) / unit), 1.0)
+    return _elementwise(c.name, "last-place units", difference(c.got, c.want) / unit)
 
 
 def l2_within(bound: float) -> Tolerance:

@@ -44,9 +44,7 @@ def design(
         before = design_file.current(path, start)
         if not (cases.folder or output) and before != start and designing.subject(cases.name).encode() not in before:
             options.refuse(f"{path} is here already, and is not about {cases.name}; choose a file with -o")
-        # A model's widths at a benchmark's row count would keep a CPU busy for very long.
-        base = cases.quick if model and device.type == "cpu" else cases.bench.get(backend, [cases.quick])[0]
-        sizes = options.resized(base, changes)
+        sizes = options.timed_shapes(cases, changes, backend, device, model)[0]
         trial = Trial(cases, sizes, backend, device, element)
         print(f"Running {cases.name} at {designing.sizes(sizes)}.")
         found = designing.examine(trial)

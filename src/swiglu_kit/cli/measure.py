@@ -1,19 +1,20 @@
 """`swiglu check` and `swiglu bench`."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
 from swiglu_kit.cli import options, report
 from swiglu_kit.tools import bench as benching
 from swiglu_kit.tools import check as checking
+from swiglu_kit.tools import pictures
 from swiglu_kit.tools.rows import Row
 from swiglu_kit.tools.trial import Trial
 
 
-def _finish(rows: list[Row], device: torch.device, as_json: bool, table: report.Layout) -> None:
-    report.show(rows, device, as_json, table)
+def _finish(rows: list[Row]) -> None:
     if any(row.passed is False for row in rows):
         raise typer.Exit(1)
 
@@ -33,7 +34,8 @@ def check(
     with options.running():
         shapes = {c: options.resized(c.quick if device.type == "cpu" else c.reference, changes[c]) for c in changes}
         rows = checking.check(Trial(cases, sizes, backend, device, element) for cases, sizes in shapes.items())
-    _finish(rows, device, as_json, report.CHECK)
+    report.show(rows, device, as_json, report.CHECK)
+    _finish(rows)
 
 
 def bench(
@@ -43,6 +45,10 @@ def bench(
     model: options.ModelPath = None,
     dtype: options.Dtype = "bfloat16",
     only: Annotated[str | None, typer.Option("--pass", help="forward or backward. Default: both.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the times: .png, .svg or .pdf.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the simulated cores' timeline; .json is for Perfetto.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Time kernels beside their peers and the hardware's limit."""
@@ -56,10 +62,36 @@ def bench(
         changes = {cases: sizes for cases, sizes in changes.items() if only in cases.passes}
         if not changes:
             options.refuse(f"there is no pass {only!r}; the passes are {', '.join(valid)}")
-    rows = []
+    if trace and (backend, device.type) != ("ascend", "cpu"):
+        options.refuse("--trace draws the cost model's timeline, so it needs --backend ascend and a host with no NPU")
+    if plot and trace and plot.resolve() == trace.resolve():
+        options.refuse("--plot and --trace name the same file")
+    rows: list[Row] = []
+    timelines: list[pictures.Timeline] = []
     with options.running():
+        for kind, path in ("plot", plot), ("trace", trace):
+            if path:
+                pictures.check_target(path, kind)
         for cases, sizes in changes.items():
-            shapes = cases.bench.get(backend, [cases.quick])
-            for each in [options.resized(shapes[0], sizes)] if sizes else shapes:
-                rows += benching.bench(Trial(cases, each, backend, device, element), [only] if only else None)
-    _finish(rows, device, as_json, report.BENCH)
+            for each in options.timed_shapes(cases, sizes, backend, device, model):
+                trial = Trial(cases, each, backend, device, element)
+                timed = benching.bench(trial, [only] if only else None)
+                rows += timed
+                timelines += _timelines(trial, timed) if trace else []
+                del trial  # its tensors, before the next one's are made
+    report.show(rows, device, as_json, report.BENCH)
+    with options.running():
+        if plot:
+            pictures.plot(rows, plot, report.host(backend, device))
+            print(f"Wrote {plot}")
+        if trace:
+            if timelines:
+                pictures.trace(timelines, trace)
+            print(f"Wrote {trace}" if timelines else f"No pass ran, so {trace} was not written")
+    _finish(rows)
+
+
+def _timelines(trial: Trial, rows: Sequence[Row]) -> list[pictures.Timeline]:
+    """Of the passes whose every kernel could be timed."""
+    broken = {row.pass_ for row in rows if row.default and row.time_us is None}
+    return [pictures.timeline(trial, p) for p in dict.fromkeys(row.pass_ for row in rows) if p not in broken]

@@ -149,5 +149,12 @@ def changes(selected: Sequence[Cases], shape: str | None, model: Path | None) ->
     return found
 
 
+def timed_shapes(cases: Cases, changes: Shape, backend: str, device: torch.device, model: Path | None) -> list[Shape]:
+    """The operator's benchmark shapes, or the first of them with the sizes that were asked for."""
+    # A model's widths at a benchmark's row count would keep a CPU busy for very long.
+    shapes = [cases.quick] if model and device.type == "cpu" else list(cases.bench.get(backend, [cases.quick]))
+    return [resized(shapes[0], changes)] if changes else shapes
+
+
 def resized(shape: Shape, changes: Shape) -> Shape:
     return {name: changes.get(name, size) for name, size in shape.items()}

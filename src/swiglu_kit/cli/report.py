@@ -81,7 +81,7 @@ def show(rows: list[Row], device: torch.device, as_json: bool, layout: Layout) -
     if as_json:
         print(json.dumps([row.as_json() for row in rows], indent=1))
         return
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, emoji=False)
     console.print(host(rows[0].backend, device), soft_wrap=not console.is_terminal)
     heading, *lines = _aligned(rows, layout, console.width)
     console.print(Text("\n") + heading, soft_wrap=True)
@@ -93,7 +93,9 @@ def show(rows: list[Row], device: torch.device, as_json: bool, layout: Layout) -
             console.print(line, soft_wrap=True)
     console.print()
     for row in rows:
-        if row.note:
-            console.print(f"{row.op}, {row.kernel}: {row.note}", soft_wrap=True)
+        notes = [row.note] if row.note else []
+        notes += ["\n  ".join(fault.lines()) for fault in row.faults]
+        for note in notes + [f"warning: {warning}" for warning in row.warnings]:
+            console.print(f"{row.op}, {row.kernel}: {note}", soft_wrap=True)
     judged = [row.passed for row in rows if row.passed is not None]
     console.print(f"{sum(judged)} of {len(judged)} kernels match their goldens.")

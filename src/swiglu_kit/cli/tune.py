@@ -40,7 +40,7 @@ def tune(
         options.refuse(f"{cases.name} has no tile settings for the {backend} backend")
     outcomes: list[tuning.Outcome] = []
     with options.running():
-        sizes = options.resized(cases.bench.get(backend, [cases.quick])[0], changes)
+        sizes = options.timed_shapes(cases, changes, backend, device, model)[0]
         chosen = _selected(targets(Trial(cases, sizes, backend, device, element)), kernel, published)
         paths = [tuning.destination(target, in_place) for target in chosen]
         deadline = time.monotonic() + seconds

@@ -12,7 +12,7 @@ from swiglu_kit.backends.ascend import pool, simulator
 from swiglu_kit.cases import OtherChip, Variant
 from swiglu_kit.errors import KernelError
 from swiglu_kit.tolerances import Verdict
-from swiglu_kit.tools import timing
+from swiglu_kit.tools import blind_spots, timing
 from swiglu_kit.tools.rows import Row
 from swiglu_kit.tools.trial import Results, Trial
 
@@ -67,7 +67,7 @@ class Timer:
                 try:
                     row.time_us, row.timing = future.result(), "simulated"
                 except (KernelError, TimeoutError) as failure:
-                    row.passed, row.note = False, str(failure)
+                    row.failed(failure)
         finally:
             self._threads.shutdown(wait=False, cancel_futures=True)
             if not all(future.done() for _, future in self._pending):
@@ -80,8 +80,11 @@ def _own_verdicts(launch: ascend.Launch, launches: list[ascend.Launch], verdicts
     def writes(candidate: ascend.Launch, verdict: Verdict) -> bool:
         return verdict.name.replace("_", "") in (name.replace("_", "") for name in candidate.kernel.outputs)
 
-    own = [v for v in verdicts if writes(launch, v) or not any(writes(other, v) for other in launches)]
-    return own or verdicts
+    named = [[v for v in verdicts if writes(other, v)] for other in launches]
+    own = [v for v in verdicts if writes(launch, v)]
+    unclaimed = [v for v in verdicts if not any(v in claimed for claimed in named)]
+    # A result that no kernel names is the work of those that name none, if there are such.
+    return own + unclaimed * (not own or all(named)) or verdicts
 
 
 def simulated_rows(trial: Trial, pass_: str, variant: Variant, timer: Timer) -> list[Row]:
@@ -90,14 +93,19 @@ def simulated_rows(trial: Trial, pass_: str, variant: Variant, timer: Timer) -> 
     try:
         results, launches = recorded(trial, pass_, trial.ours(**variant.keywords))
     except (KernelError, TimeoutError) as failure:
-        return [Row.of(trial, pass_, variant.name or pass_, default, passed=False, note=str(failure))]
+        return [Row.of(trial, pass_, variant.name or pass_, default).failed(failure)]
     verdicts = trial.verdicts(pass_, results)
     if not launches:
         return [Row.of(trial, pass_, variant.name or pass_, default, note="no kernel ran").judged(verdicts)]
-    return [
-        timer.add(Row.of(trial, pass_, each.kernel.name, default).judged(_own_verdicts(each, launches, verdicts)), each)
-        for each in launches
-    ]
+    rows = []
+    for launch in launches:
+        row = Row.of(trial, pass_, launch.kernel.name, default).judged(
+            _own_verdicts(launch, launches, verdicts), launch
+        )
+        if rule := launch.tiles.broken_rule(min(tensor.itemsize for tensor in launch.tensors.values())):
+            row.warnings.append(f"its tile settings break a rule, so its simulated time cannot be trusted: {rule}")
+        rows.append(timer.add(row, launch))
+    return rows
 
 
 def other_chip_row(trial: Trial, other: OtherChip) -> Row:
@@ -109,8 +117,7 @@ def other_chip_row(trial: Trial, other: OtherChip) -> Row:
         with ascend.simulating(other.name):
             return row.judged(reduced.check("forward"))
     except (KernelError, TimeoutError) as failure:
-        row.passed, row.note = False, str(failure)
-        return row
+        return row.failed(failure)
 
 
 def measured_us(trial: Trial, pass_: str, function: Callable[..., Any]) -> float:
@@ -122,18 +129,30 @@ def measured_us(trial: Trial, pass_: str, function: Callable[..., Any]) -> float
     return times[0] - sum(times[1:])
 
 
+def _measured_row(trial: Trial, pass_: str, variant: Variant) -> Row:
+    results, launches = recorded(trial, pass_, trial.ours(**variant.keywords))
+    row = Row.of(trial, pass_, variant.name or pass_, variant is DEFAULT)
+    row.judged(trial.verdicts(pass_, results), launches[-1] if launches else None)  # on an NPU, the last writes dx
+    del results, launches
+    if trial.cases.folder and trial.backend == "torch" and (pass_, variant) == ("forward", DEFAULT):
+        row.warnings.append("this backend runs the golden, so the folder's PyPTO kernels went unchecked")
+    if trial.backend == "torch" or trial.device.type != "cpu":  # an interpreter's time means nothing
+        row.time_us, row.timing = measured_us(trial, pass_, trial.ours(**variant.keywords)), "measured"
+    return row
+
+
 def check(trials: Iterator[Trial]) -> list[Row]:
     rows = []
     with Timer() as timer:
         for trial in trials:
             for pass_, variant in runs(trial):
                 if simulated(trial):
-                    rows += simulated_rows(trial, pass_, variant, timer)
-                    continue
-                row = Row.of(trial, pass_, variant.name or pass_, variant is DEFAULT)
-                rows.append(row.judged(trial.check(pass_, **variant.keywords)))
-                if trial.backend == "torch" or trial.device.type != "cpu":  # an interpreter's time means nothing
-                    row.time_us, row.timing = measured_us(trial, pass_, trial.ours(**variant.keywords)), "measured"
+                    new = simulated_rows(trial, pass_, variant, timer)
+                else:
+                    new = [_measured_row(trial, pass_, variant)]
+                if variant is DEFAULT and pass_ in trial.result_dtypes:
+                    new[0].warnings += blind_spots.warnings(trial, pass_)
+                rows += new
             if simulated(trial):
                 rows += [other_chip_row(trial, other) for other in trial.cases.other_chips]
     return rows

@@ -2,10 +2,8 @@
 
 import atexit
 import contextlib
-import linecache
 import os
 import pickle
-import re
 import select
 import shutil
 import signal
@@ -18,10 +16,9 @@ from typing import Any
 
 import torch
 
-from swiglu_kit.backends.ascend import calculator, mirror
+from swiglu_kit.backends.ascend import calculator, failures, mirror
+from swiglu_kit.backends.ascend.kernel import Launch
 from swiglu_kit.errors import KernelError
-
-_LOGGED_LINES = 3  # the cause comes first; the rest are its callers giving up
 
 
 class _Worker:
@@ -85,30 +82,12 @@ class _Worker:
                 log = (self.scratch / "log").read_text(errors="replace")
                 raise RuntimeError(f"the simulator's worker died while running {kernel.name}\n{log[-2000:]}")
             if status := int(reply):
-                sources = str(Path(str(sys.modules[kernel.package].__file__)).parent)
-                raise KernelError(f"kernel {kernel.name} failed: {_explain(folder, status, sources)}")
+                cause = failures.explain(folder, status, Launch(kernel, job["arguments"]))
+                raise KernelError(f"kernel {kernel.name} failed: {cause}")
             return torch.load(folder / "result", weights_only=False)
         finally:
             for litter in folder, self.scratch / ".pypto":
                 shutil.rmtree(litter, ignore_errors=True)
-
-
-def _explain(folder: Path, status: int, sources: str) -> str:
-    """The first error, what the vendor's compiler logged first, and the lines of the kernel that led there."""
-    log = (folder / "log").read_text(errors="replace")
-    if (folder / "error").exists():
-        message, frames = pickle.loads((folder / "error").read_bytes())[0]  # the later ones are PyPTO's masks
-    else:
-        message = f"it crashed with {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
-        frames = re.findall(r'^  File "(.*)", line (\d+) in ', log, re.MULTILINE)[::-1]  # from faulthandler
-    lines = [line for line in message.splitlines() if not re.search(r"\) \[0x[0-9a-f]+\]", line)]  # C++ stack frames
-    logged = re.findall(r"^\[ERROR\] PYPTO\S* \S+ (?:\[[^\]]*\]:?)*(.*)$", log, re.MULTILINE)
-    lines += list(dict.fromkeys(logged))[:_LOGGED_LINES]
-    for file, number in frames:
-        if file.startswith(sources + os.sep) or file.endswith("_pypto.py"):
-            linecache.checkcache(file)
-            lines.append(f"at {file}:{number}: {linecache.getline(file, int(number)).strip()}")
-    return "\n  ".join(line.strip()[:500] for line in lines if line.strip())
 
 
 _idle: defaultdict[tuple[int, str], list[_Worker]] = defaultdict(list)
