@@ -66,8 +66,14 @@ def test_check_times_the_edited_atom_and_tune_stores_in_the_folder(target, tmp_p
     edit(folder / "swiglu_pypto.py", SILU_ATOM, "gate / (pypto.exp(pypto.log(pypto.exp(gate * -1.0))) + 1.0)")
     if target.interpreted:
         assert rows_of("check", folder, options)[0]["time_us"] > before["time_us"]
-    (folder / "tiles.json").unlink()
-    [tuned] = rows_of("tune", folder, options, "--candidates 1")
+    slow = {
+        "backend": "ascend",
+        "kernel": "forward",
+        "shape": {"m": 16, "n": 256},
+        "settings": {"vec_m": 1, "vec_n": 64},
+    }
+    (folder / "tiles.json").write_text(json.dumps({"format": 1, "entries": [slow]}))
+    [tuned] = rows_of("tune", folder, options, "--candidates 2")
     assert tuned["stored_in"] == str(folder / "tiles.json")
     assert [path.name for path in tmp_path.iterdir()] == [folder.name]
 

@@ -127,7 +127,8 @@ def _gather(home: str, origin: str, name: str) -> dict[str, str]:
                 needed = [other for node in imports for other, _, _ in _imported(module, node)]
                 needed += [f"{module}.{part}" for part in _LOADED_BY_NAME] + [module.rpartition(".")[0]]
                 reached += [other for other in needed if other in _originals()]
-        used = {"CASES", "__all__"}.union(*map(edits.mentioned, trees.values()))
+        statements = [statement for tree in trees.values() for statement in tree.body]
+        used = {"CASES", "__all__"}.union(*(edits.mentioned(each) - edits.defined(each) for each in statements))
         pruned = {module: _pruned(module, sources[module], used | edits.variables(trees[module])) for module in trees}
         if pruned == sources:
             return sources
