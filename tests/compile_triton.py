@@ -47,7 +47,7 @@ def launch_all(cases):
 
 triton.runtime.driver.set_active(Target())
 JITFunction.run = compile_only
-launch.card = lambda device: launch.Card(108, SHARED_BYTES, CAPABILITY)
+launch._card = lambda device: launch.Card(108, SHARED_BYTES, CAPABILITY)
 backends.obstacle = lambda backend, device: None
 done = set()
 for name in kernel_registry.names():

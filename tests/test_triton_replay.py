@@ -1,4 +1,4 @@
-"""Calls that repeat a signature replay recorded launches. Poisoned outputs switch that off, so it is tested here."""
+"""A first call compiles for every row count, and repeated calls are replayed. Poisoned outputs switch both off."""
 
 import dataclasses
 
@@ -67,3 +67,17 @@ def test_new_tile_settings_take_effect(accelerator, replays):
     with table.forced(dataclasses.replace(table.kind(), block_n=128)):
         trial.forward(trial.ours())
     assert not replays
+
+
+@operators()
+def test_a_new_row_count_compiles_nothing(accelerator, replays, monkeypatch, cases):
+    import triton
+
+    widths = {name: size if name == "e" else 3 * 448 for name, size in cases.quick.items()}
+    widths |= {"n": 6 * 448} if "n" in widths else {}
+    step(accelerator.trial(cases, widths | {"m": 37}, torch.float16))
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda fn, **_: compiled.append(fn.name))
+    for m in 1, 16, 17, 100, 333, 2049, 20000:
+        step(accelerator.trial(cases, widths | {"m": m}, torch.float16))
+    assert not compiled

@@ -1,45 +1,53 @@
 """Compiles at a first call what every other row count will need, so that no later call stalls on the compiler.
 
 Row counts are run-time values in every kernel, but tile settings and even the choice of kernel depend on them. So when
-a call meets a new kernel, its launcher is run again for each power of two, on tensors with no memory and no launches.
+a call has new widths, its launcher first runs for each power of two, on tensors with no memory and with no launches.
 """
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import torch
 import triton
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from swiglu_kit import outputs
 from swiglu_kit.tiles import TileTable, powers
 
 _ROW_COUNTS = powers(1, 1 << 16)
+_MAX_SIGNATURES = 4096
 _Launcher = TypeVar("_Launcher", bound=Callable[..., None])
 
 
 class _State(threading.local):
     device: torch.device | None = None  # set while compiling for it
     inside = False
-    met_new = False
 
 
 state = _State()
-_known: set[int] = set()
 
 
-def note_kernel(compiled: Any) -> None:
-    """Triton keeps each compiled kernel for good, so its id names it."""
-    if id(compiled) not in _known:
-        _known.add(id(compiled))
-        state.met_new = True
+def _leaves(values: tuple[Any, ...]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _leaves(value)
+        else:
+            yield value
 
 
-def _blank(tensor: Tensor, rows: int | None = None) -> Tensor:
+def _without_rows(value: Any, by_row: set[int]) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if id(value) in by_row:  # the strides of a transposed tensor grow with its rows
+        return value.dtype, value.shape[1:], value.stride(-1) == 1, value.data_ptr() % 16
+    return value.dtype, value.shape, value.stride(), value.data_ptr() % 16
+
+
+def _blank(tensor: Tensor, rows: int | None) -> Tensor:
     """A meta tensor of the same strides and alignment."""
     shape = tensor.shape if rows is None else (rows, *tensor.shape[1:])
     offset = tensor.data_ptr() % 16 // tensor.itemsize
@@ -47,36 +55,44 @@ def _blank(tensor: Tensor, rows: int | None = None) -> Tensor:
     return torch.empty(size, dtype=tensor.dtype, device="meta").as_strided(shape, tensor.stride(), offset)
 
 
-def compiled_ahead(by_row: Callable[..., Any]) -> Callable[[_Launcher], _Launcher]:
+def _compile(launcher: Callable[..., None], arguments: tuple[Any, ...], by_row: set[int], device: torch.device) -> None:
+    def with_rows(rows: int) -> Any:
+        return tree_map_only(Tensor, lambda tensor: _blank(tensor, rows if id(tensor) in by_row else None), arguments)
+
+    state.device = device
+    try:
+        with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+            for rows in _ROW_COUNTS:
+                launcher(*with_rows(rows))
+    finally:
+        state.device = None
+
+
+def compiled_ahead(pick_by_row: Callable[..., tuple[Any, ...]]) -> Callable[[_Launcher], _Launcher]:
     """For a launcher, given a function of the same arguments that picks out the tensors with a row for each token."""
 
     def decorate(launcher: _Launcher) -> _Launcher:
+        ready: set[tuple[Any, ...]] = set()
+
         @functools.wraps(launcher)
         def call(*arguments: Any) -> None:
             # Checks and searches try many shapes and settings once each.
             if state.inside or outputs.poisoning() or TileTable.overrides:
                 return launcher(*arguments)
-            state.inside, state.met_new = True, False
+            tensors = [leaf for leaf in _leaves(pick_by_row(*arguments)) if isinstance(leaf, Tensor)]
+            by_row, device = set(map(id, tensors)), tensors[0].device
+            signature = device, *(_without_rows(leaf, by_row) for leaf in _leaves(arguments))
+            state.inside = True
             try:
+                if signature not in ready and device.type == "cuda":
+                    _compile(launcher, arguments, by_row, device)
+                    if len(ready) == _MAX_SIGNATURES:
+                        ready.clear()
+                    ready.add(signature)
                 launcher(*arguments)
-                if state.met_new:
-                    _compile(launcher, arguments, tree_flatten(by_row(*arguments))[0])
             finally:
-                state.inside, state.device = False, None
+                state.inside = False
 
         return cast(_Launcher, call)
 
     return decorate
-
-
-def _compile(launcher: Callable[..., None], arguments: tuple[Any, ...], by_row: list[Any]) -> None:
-    state.device = by_row[0].device
-
-    def with_rows(rows: int) -> Any:
-        return tree_map_only(Tensor, lambda t: _blank(t, rows if any(t is r for r in by_row) else None), arguments)
-
-    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
-        for rows in _ROW_COUNTS:
-            launcher(*with_rows(rows))
-    for rows in _ROW_COUNTS:  # now that they are compiled, this only notes them
-        launcher(*with_rows(rows))

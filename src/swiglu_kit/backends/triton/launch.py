@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from swiglu_kit import outputs
@@ -47,12 +46,10 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
             return launch(kernel, grid, device, *arguments, **options)
     chained = card(device).capability >= 90
     if ahead.state.device is not None:
-        compiled = kernel.run(*arguments, chained, grid=grid, warmup=True, launch_pdl=chained, **options)
+        kernel.run(*arguments, chained, grid=grid, warmup=True, launch_pdl=chained, **options)
     else:
         compiled = kernel[grid](*arguments, chained, launch_pdl=chained, **options)
         note_launch(compiled, grid, (*arguments, chained))
-    if isinstance(compiled, CompiledKernel):  # not in the interpreter, nor while it is still being compiled
-        ahead.note_kernel(compiled)
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -1,0 +1,49 @@
+"""`swiglu bench --sweep`: runs the cases, and shows the worst first."""
+
+import json
+from collections.abc import Sequence
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from swiglu_kit.cases import Cases
+from swiglu_kit.cli import report
+from swiglu_kit.tools import sweep
+from swiglu_kit.tools.sweep import SweepRow
+
+
+def run(selected: Sequence[Cases], backend: str, device: torch.device, count: int, seed: int) -> list[SweepRow]:
+    points = sweep.plan(selected, backend, device, count, seed)
+    progress = track(points, "Sweeping", console=Console(stderr=True), transient=True, auto_refresh=False)
+    return sorted((sweep.run(point, backend, device) for point in progress), key=lambda row: row.speedup or 0)
+
+
+def show(rows: list[SweepRow], device: torch.device, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([row.as_json() for row in rows], indent=1))
+        return
+    console = Console(highlight=False, markup=False)
+    if not console.is_terminal:
+        console.width = 200
+    unit = "simulated µs" if rows[0].timing == "simulated" else "µs"
+    table = Table("ratio", "operator", "shape", "case", unit, "best peer", "wall µs", "", box=None, pad_edge=False)
+    for row in rows:
+        case = row.sizes, row.dtype, row.layout, row.routing, row.interface
+        table.add_row(
+            f"{row.speedup:.2f}×" if row.speedup else "",
+            row.op,
+            ",".join(f"{name}={size}" for name, size in row.shape.items()),
+            ", ".join(filter(None, case)),
+            f"{row.time_us:.1f}" if row.time_us else "",
+            f"{row.peer} {row.peer_us:.1f}" if row.peer_us else "",
+            f"{row.wall_us:.0f} against {row.peer_wall_us:.0f}" if row.wall_us else "",
+            "FAIL" if row.passed is False else "",
+        )
+    console.print(report.host(rows[0].backend, device), table, "\nGeometric means:", sep="\n")
+    for name, (mean, count) in sweep.geometric_means(rows).items():
+        console.print(f"  {mean:.2f}×  {name} ({count} cases)")
+    for row in rows:
+        if row.note:
+            console.print(f"{row.op} at {row.shape}: {row.note}", soft_wrap=True)
