@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from swiglu_kit.cli import options, report
+from swiglu_kit.cli import sweep as sweeping
 from swiglu_kit.tools import bench as benching
 from swiglu_kit.tools import check as checking
 from swiglu_kit.tools import pictures
@@ -14,7 +15,7 @@ from swiglu_kit.tools.rows import Row
 from swiglu_kit.tools.trial import Trial
 
 
-def _finish(rows: list[Row]) -> None:
+def _finish(rows: Sequence[Row]) -> None:
     if any(row.passed is False for row in rows):
         raise typer.Exit(1)
 
@@ -49,14 +50,21 @@ def bench(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the simulated cores' timeline; .json is for Perfetto.")
     ] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Time many drawn cases, and print the worst first.")] = False,
+    seed: Annotated[int, typer.Option(help="Which cases --sweep draws.")] = 0,
+    count: Annotated[int, typer.Option(min=1, help="Cases that --sweep draws for each operator.")] = 15,
     as_json: options.Json = False,
 ) -> None:
     """Time kernels beside their peers and the hardware's limit."""
+    if sweep and (shape or model or only or trace or dtype != "bfloat16"):
+        options.refuse("--sweep draws its own cases, so it takes no --shape, --model, --dtype, --pass or --trace")
     selected = options.operators(operators)
     changes, element = options.changes(selected, shape, model), options.dtype(dtype)
     backend, device = options.target(backend, selected)
     if backend == "triton" and device.type == "cpu":
         options.refuse("Triton's interpreter has no time worth measuring; bench needs a GPU for this backend")
+    if sweep:
+        return _finish(sweeping.run(selected, backend, device, count, seed, plot, as_json))
     if only is not None:
         valid = dict.fromkeys(pass_ for cases in changes for pass_ in cases.passes)
         changes = {cases: sizes for cases, sizes in changes.items() if only in cases.passes}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -9,15 +10,32 @@ from rich.progress import track
 from rich.table import Table
 
 from swiglu_kit.cases import Cases
-from swiglu_kit.cli import report
-from swiglu_kit.tools import sweep
+from swiglu_kit.cli import options, report
+from swiglu_kit.tools import pictures, sweep
 from swiglu_kit.tools.sweep import SweepRow
 
 
-def run(selected: Sequence[Cases], backend: str, device: torch.device, count: int, seed: int) -> list[SweepRow]:
-    points = sweep.plan(selected, backend, device, count, seed)
-    progress = track(points, "Sweeping", console=Console(stderr=True), transient=True, auto_refresh=False)
-    return sorted((sweep.run(point, backend, device) for point in progress), key=lambda row: row.speedup or 0)
+def run(
+    selected: Sequence[Cases],
+    backend: str,
+    device: torch.device,
+    count: int,
+    seed: int,
+    plot: Path | None,
+    as_json: bool,
+) -> list[SweepRow]:
+    with options.running():
+        if plot:
+            pictures.check_target(plot, "plot")
+        points = sweep.plan(selected, backend, device, count, seed)
+        progress = track(points, "Sweeping", console=Console(stderr=True), transient=True, auto_refresh=False)
+        rows = sorted((sweep.run(point, backend, device) for point in progress), key=lambda row: row.speedup or 0)
+    show(rows, device, as_json)
+    if plot:
+        with options.running():
+            pictures.heat_map(rows, plot, report.host(backend, device))
+            print(f"Wrote {plot}")
+    return rows
 
 
 def show(rows: list[SweepRow], device: torch.device, as_json: bool) -> None:

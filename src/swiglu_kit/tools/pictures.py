@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from swiglu_kit.backends.ascend import chip, simulator
 from swiglu_kit.backends.ascend.chip import Task
 from swiglu_kit.tools import check
 from swiglu_kit.tools.rows import Row
+from swiglu_kit.tools.sweep_points import TOKEN_BANDS
 from swiglu_kit.tools.trial import Trial
 
 SUFFIXES = {"plot": (".png", ".svg", ".pdf"), "trace": (".png", ".svg", ".pdf", ".json")}
@@ -103,6 +105,29 @@ def _bars(axes: Any, panel: tuple[str, list[Row]]) -> None:
     longest = max(row.time_us or 0 for row in rows) or 1
     unit = "simulated µs" if any(row.timing == "simulated" for row in rows) else "measured µs"
     axes.set(title=title, xlabel=f"{unit} (shorter is better)", xlim=(0, longest * 1.5), ylim=(len(names) - 0.4, -0.6))
+
+
+def heat_map(rows: Sequence[Row], path: Path, caption: str) -> None:
+    """A sweep's ratios by operator and token count. A cell shows its worst case."""
+    lines: dict[str, list[list[float]]] = {}
+    for row in sorted(rows, key=lambda row: (row.op, row.pass_ != "forward")):
+        if row.speedup:
+            band = next(index for index, (_, most) in enumerate(TOKEN_BANDS) if row.shape["m"] <= most)
+            lines.setdefault(f"{row.op} {row.span}", [[] for _ in TOKEN_BANDS])[band].append(row.speedup)
+    _draw(path, "plot", caption, [lines], [0.45 * len(lines) + 0.4], _cells)
+
+
+def _cells(axes: Any, lines: dict[str, list[list[float]]]) -> None:
+    worst = [[math.log2(min(cell)) if cell else math.nan for cell in line] for line in lines.values()]
+    axes.imshow(worst, cmap="RdBu", vmin=-1.5, vmax=1.5, aspect="auto")
+    for y, line in enumerate(lines.values()):
+        for x, cell in enumerate(line):
+            if cell:
+                text = f"{min(cell):.2f}×" + f" (of {len(cell)})" * (len(cell) > 1)
+                axes.text(x, y, text, ha="center", va="center", color="white" if abs(worst[y][x]) > 0.9 else "black")
+    axes.set_xticks(range(len(TOKEN_BANDS)), [f"{low:,} to {high:,}" for low, high in TOKEN_BANDS])
+    axes.set_yticks(range(len(lines)), list(lines))
+    axes.set(title="The best peer's time over ours, in each cell's worst case", xlabel="tokens")
 
 
 def timeline(trial: Trial, pass_: str) -> Timeline:
