@@ -113,6 +113,12 @@ def test_threads_get_their_own_results(numbers_only):
             assert torch.equal(y, 2 * x)
 
 
+def test_leaving_out_the_data_changes_no_time():
+    tasks = faulty.timeline(1600, 1024)
+    assert len(tasks) >= 1600 // 16
+    assert tasks == faulty.timeline(1600, 1024, with_data=True)
+
+
 @pytest.fixture
 def python(tmp_path):
     """Starts a user's script with empty home, working and temporary folders, all under tmp_path/user."""
@@ -141,6 +147,19 @@ def test_no_noise_no_litter_and_no_vendor_imports(python, tmp_path):
     )
     assert process.communicate()[0] == "[]\n0.7311 False\n"
     assert not litter(tmp_path)
+
+
+def test_timing_takes_no_memory_for_the_tensors(python):
+    """Two tensors of 1 GiB each, which the caller never touches."""
+    process = python(
+        "import atexit, resource, faulty\n"
+        "faulty.simulator.time_cache.remembered = lambda job, simulate: simulate()[0]\n"
+        "atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))\n"  # after the worker
+        "print(len(faulty.timeline(1024, 1 << 18)))"
+    )
+    tasks, peak_kib = map(int, process.communicate()[0].split())
+    assert tasks >= 1024 // 16
+    assert 100 << 10 < peak_kib < 1536 << 10
 
 
 @pytest.mark.parametrize("signal_", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pypto
 from pypto import DYNAMIC, Tensor
+from pypto.cost_model import _cost_model_run_once_data_from_host
+from pypto.frontend.parser.entry import JitCallableWrapper
 
 from swiglu_kit.atoms.rows_pypto import row_tile
 from swiglu_kit.backends.ascend.tiles import VectorTiles
@@ -20,6 +22,10 @@ def _hang(mark):
     Path(f"{mark}.new").write_text(f"{os.getpid()} {os.getppid()}")
     os.rename(f"{mark}.new", mark)
     time.sleep(3600)
+
+
+def _unhook_cost_model():
+    JitCallableWrapper._run_with_cpu = staticmethod(_cost_model_run_once_data_from_host)
 
 
 def double(x: Tensor([DYNAMIC, ...]), y: Tensor([DYNAMIC, ...]), tiles: VectorTiles, fault: str, mark: str):
@@ -37,3 +43,12 @@ def double(x: Tensor([DYNAMIC, ...]), y: Tensor([DYNAMIC, ...]), tiles: VectorTi
         if fault == "hang":
             _hang(mark)
         y[row:, 0:] = tile * 2.0
+
+
+def first_columns(x: Tensor([DYNAMIC, ...]), y: Tensor([DYNAMIC, ...]), tiles: VectorTiles, with_data: bool):
+    """Little work on tensors of any size. `with_data` gives the cost model the whole tensors, as PyPTO would."""
+    if with_data:
+        _unhook_cost_model()
+    pypto.set_vec_tile_shapes(tiles.vec_m, tiles.vec_n)
+    for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row"):
+        y[row:, 0:] = pypto.view(x, [tiles.tile_m, 256], [row, 0]) * 2.0

@@ -1,11 +1,12 @@
 """All that touches PyPTO 0.2.0's private names. Only the simulator's worker imports this.
 
 In simulation mode PyPTO gives its interpreter zeros and drops its results. These hooks hand it the real CPU tensors
-and copy the results back.
+and copy the results back. Its cost model is the reverse: it copies data that it never reads.
 """
 
 import ctypes
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,13 @@ _PROGRAM_DATA = "_ZN3npu8tile_fwk11ProgramData11GetInstanceEv"
 
 def interpret_on_host() -> None:
     """From now on, a kernel called with `enable_pass_verify` fills its output tensors."""
-    for name in "_setup_verify_data", "_run_with_cpu":
-        if not hasattr(JitCallableWrapper, name):
-            raise RuntimeError(f"this PyPTO has no JitCallableWrapper.{name}; the simulator is written for 0.2.0")
-    JitCallableWrapper._setup_verify_data = staticmethod(_hand_over)
-    JitCallableWrapper._run_with_cpu = staticmethod(_read_back)
+    _hook("_setup_verify_data", _hand_over)
+    _hook("_run_with_cpu", _read_back)
+
+
+def time_without_data() -> None:
+    """From now on, the cost model gets only what can steer a kernel: INT32 values and run-time dimensions."""
+    _hook("_run_with_cpu", _run_cost_model)
 
 
 def parse_tensor_class_once() -> None:
@@ -41,6 +44,21 @@ def draw_nothing() -> None:
     pypto.set_global_config("simulation.draw_function_graph", False)
     arguments = pypto.get_global_config("simulation.args")
     pypto.set_global_config("simulation.args", [*arguments, "Model.drawPngThresholdCycle=0"])
+
+
+def _hook(name: str, function: Callable[..., None]) -> None:
+    if not hasattr(JitCallableWrapper, name):
+        raise RuntimeError(f"this PyPTO has no JitCallableWrapper.{name}; the simulator is written for 0.2.0")
+    setattr(JitCallableWrapper, name, staticmethod(function))
+
+
+def _run_cost_model(tensors: list[Any], _outputs: list[Any]) -> None:
+    # It copies each tensor three times. Static dimensions are compiled in by now, so they can shrink to 1.
+    for tensor in tensors:
+        if tensor.dtype != pypto.DT_INT32:
+            sizes = zip(tensor.shape, tensor.ori_shape, strict=True)
+            tensor.ori_shape = [min(size, 1) if isinstance(traced, int) else size for traced, size in sizes]
+    pypto_impl.CostModelRunOnceDataFromHost(_pto_to_tensor_data(tensors), [])
 
 
 def _hand_over(tensors: list[Any]) -> None:

@@ -71,6 +71,7 @@ def _compute(job: dict[str, Any], folder: Path) -> Any:
         options["host_options"] = {"compile_stage": stage}
         options["verify_options"] = {"enable_pass_verify": True, "pass_verify_pass_filter": []}
     else:
+        internals.time_without_data()
         internals.draw_nothing()
     function = kernel.function()
     values = in_order(function, arguments, torch.device("cpu"))
