@@ -35,7 +35,11 @@ class Fault(NamedTuple):
 PYPTO, TRITON = "atoms/swiglu_pypto", "atoms/swiglu_triton"
 PYPTO_SWIGLU, TRITON_SWIGLU = "ops/swiglu/kernels_pypto", "ops/swiglu/kernels_triton"
 PYPTO_FUSED, TRITON_FUSED = "ops/fused_swiglu/kernels_pypto", "ops/fused_swiglu/kernels_triton"
+PYPTO_GMM, TRITON_GMM = "ops/gmm_swiglu_quant/kernels_pypto", "ops/gmm_swiglu_quant/kernels_triton"
+PYPTO_FFN, TRITON_FFN = "ops/swiglu_ffn_w8a8/kernels_pypto", "ops/swiglu_ffn_w8a8/kernels_triton"
+PYPTO_QUANT, TRITON_QUANT, TRITON_LINEAR = "atoms/quant_pypto", "atoms/quant_triton", "atoms/linear_triton"
 SWIGLU, FUSED, GRAD = "test_swiglu.py", "test_fused_swiglu.py", "test_fused_swiglu_grad.py"
+GMM, FFN, QUANTIZE = "test_gmm_swiglu_quant.py", "test_swiglu_ffn_w8a8.py", "test_quantize.py"
 OVERFLOW, SWAP, SUM = "exp(g)/(1+exp(g))", "swapped gate and up", "BF16 running sum"
 
 # fmt: off
@@ -79,6 +83,41 @@ FAULTS = [
     Fault("no bias", f"{TRITON_FUSED}:_project", "up += up_bias", "up += 0.0", FUSED),
     Fault("no tail", f"{PYPTO_FUSED}:backward_weights", "x.shape[0] + tiles.tile_m - 1", "x.shape[0] + 1", GRAD),
     Fault("no tail", f"{TRITON_FUSED}:_project", "range(0, k, ", "range(0, k - k % block_k, ", FUSED),
+
+    Fault("no sigmoid", f"{PYPTO_GMM}:_grouped", 'swiglu(gate, up, "A", limit)', "gate * up", GMM),
+    Fault("no sigmoid", f"{TRITON_GMM}:grouped_swiglu", 'swiglu(gate, up, "A", limit)', "gate * up", GMM),
+    Fault(SWAP, f"{PYPTO_GMM}:_grouped", "swiglu(gate, up", "swiglu(up, gate", GMM),
+    Fault(SWAP, f"{TRITON_GMM}:grouped_swiglu", "swiglu(gate, up", "swiglu(up, gate", GMM),
+    Fault("no tail", f"{PYPTO_GMM}:_grouped", "end - start + tile_m - 1", "end - start", GMM),
+    Fault("no tail", f"{PYPTO_GMM}:_zero_rows", "end - start + tile_m - 1", "end - start", GMM),
+    Fault("no tail", f"{TRITON_GMM}:grouped_swiglu", "tl.cdiv(ends - starts, block_m)",
+          "(ends - starts) // block_m", GMM),
+    Fault("no scale", f"{PYPTO_GMM}:_decode_tokens", "(x_scale, *span))", "(x_scale, *span)) * 0.0 - 6.0", GMM),
+    Fault("no scale", f"{PYPTO_GMM}:_column_exponents", "block_exponents(scales)",
+          "block_exponents(scales) * 0.0 - 6.0", GMM),
+    Fault("no scale", f"{TRITON_GMM}:decode_tokens", "* decode_e8m0(", "+ 0.0 * decode_e8m0(", GMM),
+    Fault("no scale", f"{TRITON_GMM}:_weights", " * scale.reshape(rows, pairs * 64)", "", GMM),
+    Fault("no BF16 rounding", f"{PYPTO_GMM}:_grouped", "pypto.DT_BF16", "pypto.DT_FP32", GMM),
+
+    Fault("no sigmoid", f"{PYPTO_FFN}:forward", 'swiglu(gate, up, "A", limit)', "gate * up", FFN),
+    Fault("no sigmoid", f"{TRITON_FFN}:_hidden", 'swiglu(gate.to(tl.float32) * x_scale * gate_scale, '
+          'up.to(tl.float32) * x_scale * up_scale, "A", limit)',
+          "gate.to(tl.float32) * x_scale * gate_scale * up.to(tl.float32) * x_scale * up_scale", FFN),
+    Fault(SWAP, f"{PYPTO_FFN}:forward", "swiglu(gate, up", "swiglu(up, gate", FFN),
+    Fault(SWAP, f"{TRITON_FFN}:_hidden", "    return swiglu(",
+          "    gate, gate_scale, up, up_scale = up, up_scale, gate, gate_scale\n    return swiglu(", FFN),
+    Fault("no tail", f"{PYPTO_FFN}:forward", "loop(0, x.shape[0],", "loop(0, x.shape[0] // tile_m * tile_m,", FFN),
+    Fault("no tail", f"{TRITON_LINEAR}:linear", "start + share, k)", "start + share, k - k % block_k)", FFN),
+    Fault("no tail", f"{TRITON_FFN}:activate", "range(block, n, block)", "range(block, 0, block)", FFN),
+    Fault("no tail", f"{TRITON_QUANT}:quantize_row", "range(block, n, block)", "range(block, 0, block)", QUANTIZE),
+    Fault("no scale", f"{PYPTO_QUANT}:dequantize", " * row_scale", "", FFN),
+    Fault("no scale", f"{PYPTO_QUANT}:dequantize", " * fp32(column_scale)", "", FFN),
+    Fault("no scale", f"{TRITON_FFN}:_hidden", "w13_scale + n + columns", "w13_scale + columns", FFN),
+    Fault("no scale", f"{TRITON_LINEAR}:linear", " * load_column(x_scale, rows, m).T", "", FFN),
+
+    Fault("truncation", f"{PYPTO_QUANT}:quantize", "CAST_RINT", "CAST_TRUNC", QUANTIZE),
+    Fault("truncation", f"{TRITON_QUANT}:to_int8", "127.0) + _ROUNDER",
+          "127.0).to(tl.int32).to(tl.float32) + _ROUNDER", QUANTIZE),
 ]
 # fmt: on
 

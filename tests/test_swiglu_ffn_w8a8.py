@@ -40,6 +40,13 @@ def test_tails(target, shape):
     assert passes(target.trial(CASES, shape))
 
 
+def test_a_hidden_row_wider_than_one_block(target):
+    """Kernels hold 8192 columns at most. The largest value lies past them, and the scale must still cover it."""
+    trial = target.trial(CASES, {"m": 2, "h": 32, "i": 8192 + 64})
+    trial.arguments["w13_scale"][-64:] *= 16
+    assert passes(trial)
+
+
 @each_kernel
 def test_n_major_weights_and_16_bit_scales(target, shape):
     trial = target.trial(CASES, shape, torch.float32)
