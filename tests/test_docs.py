@@ -103,3 +103,13 @@ def test_the_examples_run(page):
     blocks = code_blocks(page)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+@pytest.mark.parametrize("folder", sorted(path.parent.name for path in ROOT.glob("ops/*/cases.py")))
+def test_every_operator_has_a_whole_design(folder):
+    design, heading = read(ROOT / "ops" / folder / "DESIGN.md"), re.compile("^## .*", re.MULTILINE)
+    assert heading.findall(design) == heading.findall(read(ROOT / "DESIGN_TEMPLATE.md"))
+    generated = re.compile(r"<!-- swiglu design v1: begin .*?: end [^\n]*", re.DOTALL)
+    assert ["\n|---|" in section for section in generated.findall(design)] == [True] * 6
+    assert all(part.strip() for part in heading.split(generated.sub("", design)))
+    assert "FAIL" not in design and "\n> " not in design

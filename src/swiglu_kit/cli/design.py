@@ -9,7 +9,7 @@ import typer
 from swiglu_kit.cli import options, report
 from swiglu_kit.tile_files import check_writable
 from swiglu_kit.tools import design as designing
-from swiglu_kit.tools import design_file
+from swiglu_kit.tools import design_file, design_sections
 from swiglu_kit.tools.trial import Trial
 
 _NAME = "DESIGN.md"
@@ -36,24 +36,28 @@ def design(
     cases = options.operator(operator)
     changes, element = options.changes([cases], shape, model)[cases], options.dtype(dtype)
     backend, device = options.target(backend, [cases])
-    own = designing.folder_of(cases) / _NAME
+    own = design_sections.folder_of(cases) / _NAME
     path = output.expanduser() if output else own if cases.folder else Path(_NAME)
     with options.running():
         check_writable(path)
         start = (own.read_bytes() if own.exists() else b"") or design_file.blank(cases.name)
         before = design_file.current(path, start)
-        if not (cases.folder or output) and before != start and designing.subject(cases.name).encode() not in before:
+        if (
+            not (cases.folder or output)
+            and before != start
+            and design_sections.subject(cases.name).encode() not in before
+        ):
             options.refuse(f"{path} is here already, and is not about {cases.name}; choose a file with -o")
         sizes = options.timed_shapes(cases, changes, backend, device, model)[0]
         trial = Trial(cases, sizes, backend, device, element)
-        print(f"Running {cases.name} at {designing.sizes(sizes)}.")
+        print(f"Running {cases.name} at {design_sections.sizes(sizes)}.")
         found = designing.examine(trial)
-        bodies = designing.sections(trial, found, report.host(backend, device))
+        bodies = design_sections.sections(trial, found, report.host(backend, device))
         copy = design_file.update(path, start, bodies)
     if copy:
         typer.echo(f"A generated section had been edited. The file as it was is in {copy}.", err=True)
     for row in found.failures:
-        typer.echo(f"FAIL: {row.kernel} at {designing.sizes(row.shape)}: {row.note or row.output}", err=True)
+        typer.echo(f"FAIL: {row.kernel} at {design_sections.sizes(row.shape)}: {row.note or row.output}", err=True)
     rows = [row.as_json() for row in (*found.errors, *found.times)]
     typer.echo(json.dumps(rows, indent=1) if as_json else f"Wrote {', '.join(bodies)} in {path}.")
     raise typer.Exit(int(bool(found.failures)))
