@@ -4,9 +4,9 @@ import json
 
 import pytest
 from commands import rows_of, swiglu
-from support import cases_of
+from support import backends, cases_of
 
-from swiglu_kit import model_config
+from swiglu_kit import KernelError, model_config
 
 DENSE = {"hidden_size": 64, "intermediate_size": 96}
 VISION = {"vision_config": {"hidden_size": 8, "intermediate_size": 24}}
@@ -97,3 +97,16 @@ def test_a_bad_config_is_named_with_the_cause(saved, config, message):
 
 def test_a_missing_config(tmp_path):
     assert "cannot read" in swiglu("bench --model", tmp_path, status=2).stderr
+
+
+@backends("ascend")
+def test_the_simulators_memory_is_bounded(target, saved, monkeypatch):
+    if not target.interpreted:
+        pytest.skip("this host runs PyPTO on its NPU")
+    monkeypatch.setenv("SWIGLU_SIM_MEMORY", "0.01")
+    deepseek = saved({"hidden_size": 7168, "moe_intermediate_size": 2048, "n_routed_experts": 256})
+    for command in "check", "bench", "tune":
+        error = swiglu(command, "gmm_swiglu_quant --backend ascend --model", deepseek, status=2).stderr
+        assert "e=256,m=16,k=7168,n=4096, too much for the simulator" in error
+    with pytest.raises(KernelError, match=r"takes over 0\.01 GiB"):
+        target.trial(cases_of("fused_swiglu"), {"m": 300, "k": 96, "n": 160}).check("forward")

@@ -33,7 +33,7 @@ def check(
     changes, element = options.changes(selected, shape, model), options.dtype(dtype)
     backend, device = options.target(backend, selected)
     with options.running():
-        shapes = {c: options.resized(c.quick if device.type == "cpu" else c.reference, changes[c]) for c in changes}
+        shapes = {c: options.checked_shape(c, changes[c], backend, device, model) for c in changes}
         rows = checking.check(Trial(cases, sizes, backend, device, element) for cases, sizes in shapes.items())
     report.show(rows, device, as_json, report.CHECK)
     _finish(rows)

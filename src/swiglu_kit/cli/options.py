@@ -12,10 +12,14 @@ import typer
 
 from swiglu_kit import backends, folders, model_config
 from swiglu_kit.arguments import FLOATS
+from swiglu_kit.backends.ascend import pool
 from swiglu_kit.cases import Cases
 from swiglu_kit.errors import BackendUnavailableError
 from swiglu_kit.registry import kernel_registry
 from swiglu_kit.tiles import Shape
+
+_SLOW_BYTES = 64 << 20
+_SIMULATED_COPIES = 16  # the interpreter takes 13 to 40 times the bytes of a call's tensors
 
 Operators = Annotated[
     list[str] | None,
@@ -151,9 +155,25 @@ def changes(selected: Sequence[Cases], shape: str | None, model: Path | None) ->
 
 def timed_shapes(cases: Cases, changes: Shape, backend: str, device: torch.device, model: Path | None) -> list[Shape]:
     """The operator's benchmark shapes, or the first of them with the sizes that were asked for."""
-    # A model's widths at a benchmark's row count would keep a CPU busy for very long.
-    shapes = [cases.quick] if model and device.type == "cpu" else list(cases.bench.get(backend, [cases.quick]))
+    if model and device.type == "cpu":  # its widths at a benchmark's row count would keep a CPU busy for very long
+        return [checked_shape(cases, changes, backend, device, model)]
+    shapes = list(cases.bench.get(backend, [cases.quick]))
     return [resized(shapes[0], changes)] if changes else shapes
+
+
+def checked_shape(cases: Cases, changes: Shape, backend: str, device: torch.device, model: Path | None) -> Shape:
+    """The shape that `check` runs. A model that is large for the simulator is refused or announced before it starts."""
+    shape = resized(cases.quick if device.type == "cpu" else cases.reference, changes)
+    if model and (backend, device.type) == ("ascend", "cpu"):
+        # With enough rows that every expert's weights count.
+        size = cases.work({**shape, "m": max(shape.get("m", 1), shape.get("e", 1))}, "forward", 2).bytes
+        about = f"{cases.name} has {size >> 20:,} MiB of tensors at {','.join(f'{n}={s}' for n, s in shape.items())}"
+        advice = "--shape can cut it to one card's share of the columns or experts"
+        if size * _SIMULATED_COPIES > pool.memory_limit():
+            raise ValueError(f"{about}, too much for the simulator on this host (SWIGLU_SIM_MEMORY); {advice}")
+        if size > _SLOW_BYTES:
+            typer.echo(f"{about}, which takes the simulator minutes and gigabytes; {advice}.", err=True)
+    return shape
 
 
 def resized(shape: Shape, changes: Shape) -> Shape:

@@ -21,6 +21,12 @@ from swiglu_kit.backends.ascend.kernel import Launch
 from swiglu_kit.errors import KernelError
 
 
+def memory_limit() -> int:
+    """Bytes that one job may take: SWIGLU_SIM_MEMORY in GiB, or half of the host's."""
+    given = os.environ.get("SWIGLU_SIM_MEMORY")
+    return int(float(given) * 2**30) if given else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
 class _Worker:
     def __init__(self, chip: str) -> None:
         library = calculator.library()
@@ -72,7 +78,7 @@ class _Worker:
             (folder / "package").write_bytes(pickle.dumps((root.__name__, root.__file__)))
             torch.save(job, folder / "request")
             with contextlib.suppress(BrokenPipeError):  # a dead worker is reported below
-                self.process.stdin.write(b"\n")
+                self.process.stdin.write(b"%d\n" % memory_limit())
             if not select.select([self.process.stdout], [], [], timeout_s)[0]:
                 raise TimeoutError(
                     f"kernel {kernel.name} did not finish in {timeout_s:g} s of simulation (SWIGLU_SIM_TIMEOUT)"

@@ -1,7 +1,8 @@
 """The simulator's worker: `python -m swiglu_kit.backends.ascend.worker SCRATCH CALCULATOR`.
 
 Any failure poisons a PyPTO process, and some crash it. So this process only loads the libraries, and forks a fresh
-child for each job. A line on standard input starts the job in SCRATCH/job; the child's exit status is the reply.
+child for each job. A line on standard input, with the bytes of memory that it may take, starts the job in SCRATCH/job;
+the child's exit status is the reply.
 """
 
 import ctypes
@@ -106,6 +107,14 @@ def _serve(folder: Path) -> int:
     return 0
 
 
+def _limit_memory(child: int, limit: int, folder: Path) -> None:
+    """Ends a job before it takes the host down. A resource limit would count pages that are never touched."""
+    if int(Path(f"/proc/{child}/statm").read_text().split()[1]) * mmap.PAGESIZE > limit:
+        os.kill(child, signal.SIGKILL)
+        message = f"simulating it takes over {limit / 2**30:.3g} GiB (SWIGLU_SIM_MEMORY); give it a smaller shape"
+        (folder / "error").write_bytes(pickle.dumps([(message, [])]))
+
+
 def main(scratch: Path, calculator: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
@@ -120,7 +129,7 @@ def main(scratch: Path, calculator: str) -> None:
     _libraries.update(name for name in sys.modules if not name.startswith(("swiglu_kit", "__main__")))
     gc.freeze()
     gc.disable()  # a child is short-lived, and collecting would copy the pages that it shares
-    while sys.stdin.readline():
+    while line := sys.stdin.readline():
         ended, held_by_child = os.pipe()
         if (child := os.fork()) == 0:
             status = 1
@@ -130,7 +139,9 @@ def main(scratch: Path, calculator: str) -> None:
             finally:
                 os._exit(status)
         os.close(held_by_child)
-        if ended not in select.select([ended, sys.stdin], [], [])[0]:
+        while not (ready := select.select([ended, sys.stdin], [], [], 0.1)[0]):
+            _limit_memory(child, int(line), scratch / "job")
+        if ended not in ready:
             os.kill(child, signal.SIGKILL)  # input closed in the middle of a job: the caller has died
             break
         os.close(ended)
