@@ -146,6 +146,20 @@ def test_an_activation_changed_afterwards_is_called(original, x, change):
     assert_same(module, original, x, runs=None)
 
 
+@pytest.mark.parametrize(("kind", "runs"), [(LlamaStyle, None), (nn.SiLU, None), (nn.Linear, "swiglu")])
+def test_a_forward_replaced_on_its_class_afterwards_is_called(original, x, kind, runs, monkeypatch):
+    module, forward = patched_copy(original), kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: forward(self, x) / 2)
+    assert_same(module, original, x, runs)
+    assert_same(copy.deepcopy(module), original, x, runs)
+
+
+def test_its_own_forward_left_on_the_instance(original, x):
+    """As Accelerate leaves a module whose hook it has removed."""
+    original.forward = original.forward
+    assert_same(patched_copy(original), original, x, runs="swiglu_mlp")
+
+
 def test_global_hooks_fire(ours, x):
     module, called = ours(), []
     with nn.modules.module.register_module_forward_hook(lambda each, args, y: called.append(each)):

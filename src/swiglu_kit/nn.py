@@ -29,6 +29,7 @@ class Wiring(NamedTuple):
 
 
 _LLAMA = Wiring(("gate_proj", "up_proj"), "down_proj")
+_LINEAR_FORWARD = nn.Linear.forward  # some adapter libraries replace it
 
 
 class SwiGLUMLP(nn.Module):
@@ -81,11 +82,12 @@ def can_fuse(x: Tensor, backend: str | None) -> bool:
     )
 
 
-def is_bare(module: nn.Module | None, kind: type) -> bool:
-    """Whether calling the module would run `kind.forward` and nothing else."""
+def is_bare(module: nn.Module | None, kind: type[nn.Module], forward: Any) -> bool:
+    """Whether calling the module would run this `forward` of `kind` and nothing else."""
     return (
         module is not None
         and type(module) is kind
+        and kind.forward is forward
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (module._backward_hooks or module._backward_pre_hooks)
         and "forward" not in module.__dict__
@@ -106,7 +108,7 @@ def _parameters(projections: list[Any]) -> tuple[list[Tensor], list[Tensor | Non
     """The [K, N] weights and the biases, if every projection is exactly x @ weight + bias."""
     weights, biases = [], []
     for projection in projections:
-        if not is_bare(projection, nn.Linear):
+        if not is_bare(projection, nn.Linear, _LINEAR_FORWARD):
             return None
         # Read from the dict: `Module.__getattr__` would cost more than all the other checks together.
         weight, bias = projection._parameters.get("weight"), projection._parameters.get("bias", False)

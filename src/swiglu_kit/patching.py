@@ -12,6 +12,7 @@ from swiglu_kit.recognition import Formula, recognise
 
 
 class _Plan(NamedTuple):
+    forward: Any  # the function that the formula was read from
     formula: Formula
     recompute: bool
     backend: str | None
@@ -30,15 +31,17 @@ def patch(model: nn.Module, *, recompute: bool = False, backend: str | None = No
     for module in model.modules():
         kind: Any = type(module)
         forward = inspect.getattr_static(kind, "forward")
-        unpatched = getattr(forward, "unpatched", forward)
+        unpatched = inspect.getattr_static(getattr(forward, "patched_from", kind), "forward")
         if not _runs_own_forward(module, forward, unpatched) or (formula := recognise(module, unpatched)) is None:
             continue
         count += "_swiglu_plan" not in vars(module)
-        vars(module)["_swiglu_plan"] = _Plan(formula, recompute, backend)
+        vars(module)["_swiglu_plan"] = _Plan(unpatched, formula, recompute, backend)
         if forward is unpatched:
             module.__class__ = kind = _patched_class(kind)
             if "_old_forward" in vars(module):
                 vars(module)["_old_forward"] = kind.forward.__get__(module)
+            else:  # Accelerate, when its hook is removed, leaves the class's own forward bound to the instance
+                vars(module).pop("forward", None)
     return count
 
 
@@ -51,19 +54,18 @@ def _runs_own_forward(module: nn.Module, *own: Any) -> bool:
 @functools.cache
 def _patched_class(original: Any) -> Any:
     """A subclass of the same name. A `forward` set on the instance would tie DataParallel's replicas to it."""
-    unpatched = original.forward
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self._swiglu_plan is not None and len(args) == 1 and not kwargs:
-            formula, recompute, backend = self._swiglu_plan
-            if can_fuse(args[0], backend) and formula.holds(self):
+            unpatched, formula, recompute, backend = self._swiglu_plan
+            if can_fuse(args[0], backend) and original.forward is unpatched and formula.holds(self):
                 return fused_forward(self._modules, formula.wiring, args[0], formula.limit, recompute, backend)
-        return unpatched(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         return _blank, (original,), self.__getstate__()
 
-    vars(forward).update(unpatched=unpatched, __signature__=inspect.signature(unpatched))
+    vars(forward).update(patched_from=original, __signature__=inspect.signature(original.forward))
     members = {"forward": forward, "_swiglu_plan": None, "__reduce_ex__": reduce, "__module__": original.__module__}
     return type(original.__name__, (original,), members)
 

@@ -70,14 +70,14 @@ class Formula(NamedTuple):
 
     wiring: Wiring
     limit: float | None
-    activations: tuple[tuple[str, type], ...]  # the children that are part of the activation, and their classes
+    activations: tuple[tuple[str, Any], ...]  # the children that are part of the activation: name, (class, forward)
     settings: tuple[tuple[str, str, Any], ...]  # the attributes read: the child ("" for the module), name and value
 
     def holds(self, module: nn.Module) -> bool:
         """Whether the module still computes this, with nothing hooked onto its activation."""
         children: dict[str, Any] = module._modules
-        for name, kind in self.activations:
-            if not is_bare(children.get(name), kind):
+        for name, (kind, forward) in self.activations:
+            if not is_bare(children.get(name), kind, forward):
                 return False
         for child, name, value in self.settings:
             attributes = (children[child] if child else module).__dict__
@@ -89,7 +89,7 @@ class Formula(NamedTuple):
 @dataclass
 class _Trace:
     projections: list[str] = field(default_factory=list)
-    activations: dict[str, type] = field(default_factory=dict)
+    activations: dict[str, tuple[type, Any]] = field(default_factory=dict)
     settings: list[tuple[str, str, Any]] = field(default_factory=list)
 
     def run(self, forward: Any, module: nn.Module, path: str, x: _Term) -> Any:
@@ -117,7 +117,7 @@ class _Trace:
         inside = _Trace()
         result = inside.attempt(type(child).forward, child, name, x)
         if result in (x.silu(), x.sigmoid()):
-            self.activations[name] = type(child)
+            self.activations[name] = type(child), type(child).forward
             self.settings += inside.settings
             return result
         self.projections.append(name)
