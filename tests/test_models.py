@@ -151,7 +151,9 @@ def test_autocast_follows_the_unpatched_loss():
     model = text_model()
     patched = patched_copy(model, LAYERS, BACKEND)
     assert losses(patched, autocast=True) == pytest.approx(losses(model, autocast=True), rel=2**-7)
-    assert {gradient.dtype for gradient in gradients(patched).values()} == {torch.float32}
+    with torch.autocast(DEVICE.type, torch.bfloat16), operators_run() as counts:
+        assert patched.model.layers[0].mlp(torch.ones(1, 32, device=DEVICE)).dtype == torch.bfloat16
+    assert counts == {"swiglu_mlp": 1}
 
 
 def test_saving_and_reloading(tmp_path):

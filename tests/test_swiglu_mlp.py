@@ -1,5 +1,7 @@
 """`swiglu_mlp` against its golden, on every backend."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,6 +64,8 @@ def reference_weights():
     ("target", "variant"), [("ascend", "A"), ("ascend", "B"), ("triton", "A"), ("torch", "A")], indirect=["target"]
 )
 def test_reference_shape(target, variant, m, reference_weights, numbers_only):
+    if target.interpreted and target.backend == "triton":
+        pytest.skip("too large for Triton's interpreter")
     trial = target.trial(SWIGLU_MLP, SWIGLU_MLP.quick)
     trial.arguments = {name: tensor.to(target.device, target.half) for name, tensor in reference_weights.items()}
     trial.arguments["x"] = trial.arguments["x"][:m]
@@ -79,7 +83,8 @@ def test_simulated_speed(target, reference_weights):
         for m in 1, 16:
             swiglu_mlp(**inputs | {"x": inputs["x"][:m]}, backend="ascend")
     one, sixteen = launches
-    assert one.tiles.tile_m == sixteen.tiles.tile_m  # the model prices whole tiles, so one run serves both
+    # The model prices whole tiles, so one run serves both. A loop of one iteration has nothing to stitch.
+    assert replace(one.tiles, stitch=sixteen.tiles.stitch) == sixteen.tiles
     assert min(baseline.time_us for baseline in SWIGLU_MLP.baselines) / simulator.time_us(sixteen) >= 2.2
 
 
