@@ -6,22 +6,15 @@ import re
 from pathlib import Path
 
 import pytest
+from commands import swiglu
 from support import backends
-from typer.testing import CliRunner
 
 from swiglu_kit import KernelError, kernel_registry
 from swiglu_kit.backends.ascend import simulator
-from swiglu_kit.cli import app
 from swiglu_kit.ops.swiglu import on_torch, tiles
 from swiglu_kit.tools import cards, design
 
 SILU = ("design", "silu", "--shape", "m=5,n=96", "--backend")
-
-
-def swiglu(*words, status=0):
-    result = CliRunner().invoke(app, words, env={"COLUMNS": "80"}, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def section(name, path="DESIGN.md"):
@@ -59,7 +52,7 @@ def test_the_sections_hold_what_ran(target):
 
 @pytest.mark.parametrize("origin", kernel_registry.names())
 def test_a_new_folder_starts_with_its_origins_reasons_and_none_of_its_figures(origin):
-    swiglu("new", "my {op}", "--from", origin)
+    swiglu("new", Path("my {op}"), "--from", origin)
     text = Path("my {op}/DESIGN.md").read_text(encoding="utf-8")
     assert text.startswith(f"# Design: my {{op}}\n\nIt started as `{origin}`.") and "## Risks\n\n- " in text
     assert text.count("Run `swiglu design` to fill this in.") == 6 and "| pass |" not in text
@@ -70,11 +63,11 @@ def test_a_new_folder_starts_with_its_origins_reasons_and_none_of_its_figures(or
 @pytest.mark.parametrize("kept", [True, False])
 def test_a_folder_and_a_models_config_as_windows_saves_them(kept):
     folder, own = Path("算子 a|b `c` {d}"), "\ufeff# 我的 {{ design }}\r\n".encode()
-    swiglu("new", folder.name, "--from", "swiglu")
+    swiglu("new", folder, "--from", "swiglu")
     page = folder / "DESIGN.md"
     page.write_bytes(own + page.read_bytes().replace(b"\n", b"\r\n")) if kept else page.unlink()
     Path("config.json").write_text('{"text_config":\r\n{"hidden_size": 32, "intermediate_size": 72}}', "utf-8-sig")
-    swiglu("design", folder.name, "--model", "config.json", "--shape", "m=3", "--backend", "torch")
+    swiglu("design", folder, "--model", "config.json", "--shape", "m=3", "--backend", "torch")
     assert page.read_bytes().startswith(own if kept else "# Design: 算子 a\\|b \\`c\\` {d}\n\n> Replace".encode())
     assert r"For 算子 a\|b \`c\` {d} at m=3,n=72 " in section("times", page)[1]
     assert section("cards", page)[0]["AT-07"][-1] == "swiglu_pypto.py"
@@ -108,7 +101,7 @@ def test_what_is_saved_while_the_kernels_run_is_kept(monkeypatch):
     page, examine = Path("我的 design.md"), design.examine
     page.write_text("before")
     monkeypatch.setattr(design, "examine", lambda trial: (page.write_text("meanwhile"), examine(trial))[1])
-    swiglu(*SILU, "torch", "-o", page.name)
+    swiglu(*SILU, "torch", "-o", page)
     assert page.read_bytes().startswith(b"meanwhile\n") and "measured µs" in section("times", page)[1]
 
 
@@ -161,7 +154,7 @@ def test_cards_prints_one(name):
     assert swiglu("cards", name).stdout_bytes == (Path(__file__).parents[1] / "patterns/AT-07-swiglu.md").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["AT-99", "../README", ""])
+@pytest.mark.parametrize("name", ["AT-99", "../README", "07"])
 def test_an_unknown_card_gets_the_valid_ones(name):
     result = swiglu("cards", name, status=2)
     assert f"the cards are {', '.join(cards.library())}" in result.stderr and not result.stdout

@@ -87,7 +87,8 @@ def test_the_tutorial(target, site, tmp_path):
 
     *_, failed, passed = printed["check"]
     assert re.search(r"forward +y +share of tolerance .* FAIL", failed) and "FAIL" not in passed
-    assert "backward" in passed
+    assert re.search(r"y is wrong in .* elements: all 40 rows", failed) and "and the golden has" in failed
+    assert "backward" in passed and "warning" not in passed.lower()
     assert "forward at m=40,k=64,n=64" in printed["tune"][0]
 
     design = (home / "geglu/DESIGN.md").read_text(encoding="utf-8")

@@ -38,7 +38,7 @@ def _judged(trial: Trial, pass_: str, variant: Variant) -> tuple[list[Row], list
     try:
         results, launches = check.recorded(trial, pass_, trial.ours(**variant.keywords))
     except (KernelError, TimeoutError) as failure:
-        return [Row.of(trial, pass_, label, passed=False, note=str(failure))], []
+        return [Row.of(trial, pass_, label).failed(failure)], []
     return [Row.of(trial, pass_, label).judged([verdict]) for verdict in trial.verdicts(pass_, results)], launches
 
 
