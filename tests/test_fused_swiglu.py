@@ -5,6 +5,7 @@ import torch
 from support import assert_right, backends, cases_of, dtype_for, misses, row_tiles_of, sample, small
 
 from swiglu_kit import fused_swiglu, kernel_registry
+from swiglu_kit.ops.fused_swiglu import tiles
 from swiglu_kit.tolerances import relative_l2
 
 CASES = cases_of("fused_swiglu")
@@ -89,3 +90,21 @@ def test_the_tolerance_refuses(target, wrong):
 def test_a_linear_weight_that_was_not_transposed_gets_a_hint():
     with pytest.raises(ValueError, match=r"w_gate is \[16, 8\] but x has 8 columns.*pass weight\.T"):
         fused_swiglu(torch.ones(2, 8), torch.ones(16, 8), torch.ones(16, 8))
+
+
+@backends("triton")
+@pytest.mark.parametrize("arrangement", ["gate first", "up first", "one tensor", "apart", "other strides"])
+def test_wide_blocks_load_both_weights_at_once_wherever_they_lie(target, arrangement):
+    trial = target.trial(CASES, {"m": 130, "k": 128, "n": 200})
+    gate, up = trial.arguments["w_gate"].T.contiguous(), trial.arguments["w_up"].T.contiguous()
+    gate, up = {
+        "gate first": torch.stack([gate, up]).unbind(),
+        "up first": torch.stack([up, gate]).unbind()[::-1],
+        "one tensor": (gate, gate),
+        "apart": (gate, up),
+        "other strides": (gate, torch.cat([up, up], 1)[:, :128]),
+    }[arrangement]
+    trial.arguments |= {"w_gate": gate.T, "w_up": up.T}
+    wide = tiles.TRITON_FORWARD.kind(128, 128, 64, warps=8, stages=4, programs=1)
+    with tiles.TRITON_FORWARD.forced(wide), tiles.TRITON_FORWARD_SAVING.forced(wide):
+        assert_right(trial)

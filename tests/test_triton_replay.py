@@ -1,10 +1,11 @@
 """A first call compiles for every row count, and repeated calls are replayed. Poisoned outputs switch both off."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import LAYOUTS, assert_same_bits, backends, cases_of, operators, sample, step, tensors_of
+from support import LAYOUTS, assert_same_bits, backends, bits, cases_of, operators, sample, step, tensors_of
 
 from swiglu_kit import outputs, swiglu
 from swiglu_kit.tools.trial import Trial
@@ -81,3 +82,21 @@ def test_a_new_row_count_compiles_nothing(accelerator, replays, monkeypatch, cas
     for m in 1, 16, 17, 100, 333, 2049, 20000:
         step(accelerator.trial(cases, widths | {"m": m}, torch.float16))
     assert not compiled
+
+
+@operators()
+def test_a_new_thread_and_a_cuda_graph_replay_too(accelerator, replays, cases):
+    shape = {name: 9 if name == "m" else size for name, size in cases.quick.items()}
+    trial, other = accelerator.trial(cases, shape), accelerator.trial(cases, shape, seed=1)
+    want = [trial.forward(trial.ours()) for _ in range(CALLS)][0]
+    with ThreadPoolExecutor(1) as thread:
+        assert_same_bits(thread.submit(trial.forward, trial.ours()).result(), want)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = trial.forward(trial.ours())
+    if "group_list" in other.arguments:
+        other.arguments["group_list"] = torch.tensor([0, 7], device=accelerator.device)
+    for name, tensor in tensors_of(trial).items():
+        bits(tensor).copy_(bits(other.arguments[name]))
+    graph.replay()
+    assert_same_bits(got, other.forward(other.ours()))

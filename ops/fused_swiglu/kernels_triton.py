@@ -25,6 +25,7 @@ def _project(
     x: tensor,
     w_gate: tensor,
     w_up: tensor,
+    up_first: tensor,
     b_gate: tensor,
     b_up: tensor,
     row: tensor,
@@ -35,17 +36,30 @@ def _project(
     precision: constexpr,
     block_n: constexpr,
 ) -> tuple[tensor, tensor]:
-    """One block each of (x @ w_gate + b_gate).T and (x @ w_up + b_up).T, from one read of x."""
+    """One block each of (x @ w_gate + b_gate).T and (x @ w_up + b_up).T, from one read of x.
+
+    Unless `up_first` is None, `w_gate` describes both weights as [2, N, K], and `up_first` says in which order.
+    """
     block_m: constexpr = x.block_shape[0]
     block_k: constexpr = x.block_shape[1]
     columns = column + tl.arange(0, block_n)
-    gate_bias, up_bias = load_column(b_gate, columns, n), load_column(b_up, columns, n)
-    gate = tl.zeros((block_n, block_m), tl.float32)
-    up = tl.zeros((block_n, block_m), tl.float32)
-    for depth in range(0, k, block_k):
-        tokens = x.load([row, depth]).T
-        gate = add_product(gate, w_gate, tokens, depth, column, k_major, precision)
-        up = add_product(up, w_up, tokens, depth, column, k_major, precision)
+    if up_first is None:
+        gate_bias, up_bias = load_column(b_gate, columns, n), load_column(b_up, columns, n)
+        gate = tl.zeros((block_n, block_m), tl.float32)
+        up = tl.zeros((block_n, block_m), tl.float32)
+        for depth in range(0, k, block_k):
+            tokens = x.load([row, depth]).T
+            gate = add_product(gate, w_gate, tokens, depth, column, k_major, precision)
+            up = add_product(up, w_up, tokens, depth, column, k_major, precision)
+    else:
+        both = tl.zeros((block_m, 2 * block_n), tl.float32)
+        for depth in range(0, k, block_k):
+            weights = w_gate.load([0, column, depth]).reshape(2 * block_n, block_k).T
+            both = tl.dot(x.load([row, depth]), weights, both, input_precision=precision)
+        first, second = both.reshape(block_m, 2, block_n).permute(2, 0, 1).split()
+        gate, up = tl.where(up_first != 0, second, first), tl.where(up_first != 0, first, second)
+        # Only now: in this layout a bias takes 32 registers, which the loop cannot spare.
+        gate_bias, up_bias = load_column(b_gate, columns, n), load_column(b_up, columns, n)
     if b_gate is not None:
         gate += gate_bias
     if b_up is not None:
@@ -53,11 +67,12 @@ def _project(
     return gate, up
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "up_first"])
 def forward(
     x: tensor,
     w_gate: tensor,
     w_up: tensor,
+    up_first: tensor,
     b_gate: tensor,
     b_up: tensor,
     m: tensor,
@@ -79,11 +94,18 @@ def forward(
     block_n: constexpr = y.block_shape[1]
     blocks_m, blocks_n = tl.cdiv(m, block_m), tl.cdiv(n, block_n)
     await_previous(chained)
-    # Not flatten=True: with two accumulators, ptxas then waits for each matrix instruction before it issues the next.
-    for index in tl.range(tl.program_id(0), blocks_m * blocks_n, tl.num_programs(0), num_stages=store_stages):
+    # Flattening loads the next block during this one's epilogue. With two accumulators it makes ptxas serialise dots.
+    flatten: constexpr = up_first is not None
+    for index in tl.range(
+        tl.program_id(0),
+        blocks_m * blocks_n,
+        tl.num_programs(0),
+        num_stages=None if flatten else store_stages,
+        flatten=flatten,
+    ):
         i, j = grouped_block(index, blocks_m, blocks_n, group)
         row, column = i * block_m, j * block_n
-        gate, up = _project(x, w_gate, w_up, b_gate, b_up, row, column, k, n, k_major, precision, block_n)
+        gate, up = _project(x, w_gate, w_up, up_first, b_gate, b_up, row, column, k, n, k_major, precision, block_n)
         if saved_gate is not None:
             kept_gate, kept_up = for_backward(gate, up, limit)
             store_transposed(saved_gate, row, column, kept_gate)
@@ -91,11 +113,12 @@ def forward(
         store_transposed(y, row, column, swiglu(gate, up, variant, limit))
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "up_first"])
 def backward_recomputed(
     x: tensor,
     w_gate: tensor,
     w_up: tensor,
+    up_first: tensor,
     b_gate: tensor,
     b_up: tensor,
     m: tensor,
@@ -124,10 +147,11 @@ def backward_recomputed(
     for index in tl.range(tl.program_id(0), blocks_m * blocks_n, tl.num_programs(0), num_stages=store_stages):
         i, j = grouped_block(index, blocks_m, blocks_n, group)
         row, column = i * block_m, j * block_n
-        gate, up = _project(x, w_gate, w_up, b_gate, b_up, row, column, k, n, k_major, precision, block_n)
+        gate, up = _project(x, w_gate, w_up, up_first, b_gate, b_up, row, column, k, n, k_major, precision, block_n)
+        dy_block = dy.load([row, column]).T  # before y, which may be the same memory
         if y is not None:
             store_transposed(y, row, column, swiglu(gate, up, "A", limit))
-        d_gate_block, d_up_block = swiglu_backward(dy.load([row, column]).T.to(tl.float32), gate, up, limit)
+        d_gate_block, d_up_block = swiglu_backward(dy_block.to(tl.float32), gate, up, limit)
         store_transposed(d_gate, row, column, d_gate_block)
         store_transposed(d_up, row, column, d_up_block)
         if sums is not None:

@@ -17,6 +17,7 @@ from swiglu_kit.backends.triton.launch import (
     launch,
     padded,
     padded_width,
+    paired,
     row_major,
     weight_descriptors,
 )
@@ -42,6 +43,7 @@ def _project(
     x, w_gate, w_up, b_gate, b_up = operands
     (m, k), n = x.shape, w_gate.shape[1]
     weights, k_major = weight_descriptors((w_gate, w_up), t.block_k, t.block_n)
+    pair = paired(*weights) if kernel is kernels_triton.forward and t.programs == 1 and k_major else None
     blocks = cdiv(m, t.block_m) * cdiv(n, t.block_n)
     programs = min(blocks, t.programs * card(x.device).multiprocessors or blocks)
     launch(
@@ -49,7 +51,7 @@ def _project(
         (programs,),
         x.device,
         descriptor(row_major(x), t.block_m, t.block_k),
-        *weights,
+        *((*weights, None) if pair is None else (pair[0], None, pair[1])),
         *(None if bias is None else bias.contiguous() for bias in (b_gate, b_up)),
         *(m, k, n),
         *(descriptor(matrix, t.block_m, t.block_n) for matrix in matrices),
@@ -178,7 +180,7 @@ def backward(
     limit: float | None,
     y: Tensor | None = None,
 ) -> None:
-    """Also writes the forward's result again into `y`, a describable matrix, if one is given."""
+    """Also writes the forward's result again into `y`, if one is given: a describable matrix, which may be dy."""
     m, n = dy.shape
     both_or_neither = (gradients.w_gate is None) == (gradients.w_up is None)
     merged = m > 4 * n and padded_width(n, dy.itemsize) == n and both_or_neither

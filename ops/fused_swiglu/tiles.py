@@ -90,7 +90,7 @@ TRITON_FORWARD_SAVING = TileTable(__file__, "triton", "forward_saving", SavingTi
 TRITON_RECOMPUTED = TileTable(__file__, "triton", "backward_recomputed", RecomputingTiles)
 TRITON_SAVED = TileTable(__file__, "triton", "backward_saved", SummingTiles)
 # Fixed: what a recomputing backward holds of d_gate and d_up. Smaller chunks leave the GPU waiting for Python.
-CHUNK_BYTES = 60 << 20
+CHUNK_BYTES = 128 << 20
 
 TABLES = (
     ASCEND_FORWARD,

@@ -10,6 +10,7 @@ from swiglu_kit.backends.triton.launch import padded
 from swiglu_kit.backends.triton.linear import add_splits, partial_sums
 from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.ops.fused_swiglu import on_triton as fused
+from swiglu_kit.ops.swiglu import on_triton as elementwise
 
 from . import Gradients, Operands, Saved, tiles
 
@@ -39,14 +40,17 @@ def backward(
     limit: float | None,
 ) -> None:
     shape = len(dy), len(w_down)
-    hidden = None if dw_down is None else padded(dy, shape)
     if any(gradient is not None for gradient in gradients):
-        d_hidden = outputs.empty(dy, shape)
-        product(dy, w_down.T, d_hidden)
-        fused.backward(d_hidden, operands, saved, gradients, limit, hidden)
-    elif hidden is not None:
-        fused.forward(operands, hidden, None, "A", limit)
-    if hidden is not None and dw_down is not None:
+        hidden = padded(dy, shape)
+        product(dy, w_down.T, hidden)  # its gradient, which the activation's backward then replaces with itself
+        fused.backward(hidden, operands, saved, gradients, limit, None if dw_down is None else hidden)
+    elif dw_down is not None:
+        hidden = outputs.empty(dy, shape)
+        if saved is None:
+            fused.forward(operands, hidden, None, "A", limit)
+        else:
+            elementwise.forward(*saved, hidden, "A", limit)
+    if dw_down is not None:
         product(hidden.T, dy, dw_down)
     if db_down is not None:
         db_down.copy_(dy.sum(0, dtype=torch.float32))

@@ -46,12 +46,15 @@ def check_same_device(**tensors: Tensor) -> None:
 
 def check_floats(**tensors: Tensor) -> None:
     """All are floating-point tensors of one dtype, on one device."""
-    first_name, first = next(iter(tensors.items()))
-    for name, tensor in tensors.items():
-        check_dtype(name, tensor, FLOATS)
-        if tensor.dtype != first.dtype:
-            raise TypeError(f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; they must match")
-    check_same_device(**tensors)
+    (first_name, first), *others = tensors.items()
+    check_dtype(first_name, first, FLOATS)
+    dtype, device = first.dtype, first.device
+    for name, tensor in others:
+        if not isinstance(tensor, Tensor) or tensor.dtype != dtype:
+            check_dtype(name, tensor, FLOATS)
+            raise TypeError(f"{name} is {tensor.dtype} but {first_name} is {dtype}; they must match")
+        if tensor.device != device:
+            check_same_device(**tensors)
 
 
 def check_same_shape(first_name: str, first: Tensor, name: str, tensor: Tensor) -> None:

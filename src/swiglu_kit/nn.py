@@ -119,6 +119,11 @@ def _parameters(projections: list[Any]) -> tuple[list[Tensor], list[Tensor | Non
     return [weight.t() for weight in weights], biases
 
 
+def _reuses_casts(x: Tensor, weight: Tensor) -> bool:
+    """While generating under autocast, `nn.Linear` casts each FP32 weight once for all tokens. We would for each."""
+    return weight.dtype == torch.float32 and not torch.is_grad_enabled() and torch.is_autocast_enabled(x.device.type)
+
+
 def fused_forward(
     children: Mapping[str, Any], wiring: Wiring, x: Tensor, limit: float | None, recompute: bool, backend: str | None
 ) -> Tensor:
@@ -127,7 +132,7 @@ def fused_forward(
     if _is_dense(x) and (parameters := _parameters([*inner, down])) is not None:
         (*weights, w_down), (*biases, b_down) = parameters
         (w_gate, w_up), (b_gate, b_up) = wiring.gate_and_up(weights), wiring.gate_and_up(biases)
-        if w_gate.shape == w_up.shape:
+        if w_gate.shape == w_up.shape and not _reuses_casts(x, w_down):
             return swiglu_mlp(
                 x, w_gate, w_up, w_down, b_gate, b_up, b_down, recompute=recompute, limit=limit, backend=backend
             )

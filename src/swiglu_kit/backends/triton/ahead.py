@@ -4,6 +4,7 @@ Row counts are run-time values in every kernel, but tile settings and even the c
 a call has new widths, its launcher first runs for each power of two, on tensors with no memory and with no launches.
 """
 
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -85,7 +86,8 @@ def compiled_ahead(pick_by_row: Callable[..., tuple[Any, ...]]) -> Callable[[_La
             state.inside = True
             try:
                 if signature not in ready and device.type == "cuda":
-                    _compile(launcher, arguments, by_row, device)
+                    # In a context of its own: after an error, Triton leaves its compile mode set.
+                    contextvars.Context().run(_compile, launcher, arguments, by_row, device)
                     if len(ready) == _MAX_SIGNATURES:
                         ready.clear()
                     ready.add(signature)

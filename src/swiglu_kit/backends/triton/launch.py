@@ -11,9 +11,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton import ahead
-from swiglu_kit.backends.triton.replay import note_launch
+from swiglu_kit.backends.triton.replay import note_launch, note_unrepeatable
 
 _ALIGNMENT = 16  # bytes, for a descriptor's base and row stride
+_LONGEST_STRIDE = 1 << 40  # bytes, in a descriptor
 
 
 class Card(NamedTuple):
@@ -99,3 +100,17 @@ def weight_descriptors(weights: Sequence[Tensor], block_k: int, block_n: int) ->
     if depth_stride == 1 and column_stride != 1:
         return [descriptor(row_major(weight.mT), *one_each, block_n, block_k) for weight in weights], True
     return [descriptor(row_major(weight), *one_each, block_k, block_n) for weight in weights], False
+
+
+def paired(first: TensorDescriptor, second: TensorDescriptor) -> tuple[TensorDescriptor, int] | None:
+    """Two matrices as one stack of two, whose stride is the distance between them, and 1 if `second` comes first.
+
+    One load then brings a block of each, side by side, and one wide dot does the work of two narrow ones.
+    """
+    distance = second.base.data_ptr() - first.base.data_ptr()
+    if first.strides != second.strides or abs(distance) >= _LONGEST_STRIDE:
+        return None
+    note_unrepeatable()
+    base = second.base if distance < 0 else first.base
+    strides = [abs(distance) // base.itemsize, *first.strides]
+    return TensorDescriptor(base, [2, *first.shape], strides, [2, *first.block_shape]), int(distance < 0)

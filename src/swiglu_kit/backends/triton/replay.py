@@ -19,24 +19,36 @@ from swiglu_kit.tiles import TileTable
 
 _MAX_SIGNATURES = 4096
 _SCRATCH_ALIGNMENT = 512
+_STREAM = 3  # its position among the arguments of a compiled kernel's `run`
 _READERS = ("__get__", "__getitem__", "__len__")  # any other name that ends in an underscore may write
 _Launcher = TypeVar("_Launcher", bound=Callable[..., None])
 
 
-class _Address(NamedTuple):
+class _Address:
     """All that a compiled kernel asks of a descriptor's tensor."""
 
-    value: int
+    def __init__(self, value: int) -> None:
+        self.data_ptr = value.__int__
 
-    def data_ptr(self) -> int:
-        return self.value
+
+def _mover(described: TensorDescriptor) -> Callable[[int], TensorDescriptor]:
+    """Gives the same descriptor at any address. A model's layers come round again, so the results are kept."""
+    fields = vars(described) | {"base": None}
+
+    @functools.lru_cache(maxsize=256)
+    def at(address: int) -> TensorDescriptor:
+        moved = object.__new__(TensorDescriptor)
+        vars(moved).update(fields, base=_Address(address))
+        return moved
+
+    return at
 
 
 class _Launch(NamedTuple):
     run: Callable[..., None]
     arguments: list[Any]
-    pointers: list[tuple[int, int]]  # an argument's position, and which address goes there
-    descriptors: list[tuple[int, int, dict[str, Any]]]  # the same, with the descriptor's other fields
+    # An argument's position, which address goes there, and what the address becomes.
+    tensors: list[tuple[int, int, Callable[[int], Any]]]
 
 
 class _Plan(NamedTuple):
@@ -44,18 +56,17 @@ class _Plan(NamedTuple):
     offsets: list[int]  # of each temporary in one scratch tensor
     scratch_bytes: int
 
-    def run(self, like: Tensor, addresses: list[int]) -> None:
+    def run(self, like: Tensor, addresses: list[int], device: int) -> None:
         if self.offsets:
             scratch = like.new_empty(self.scratch_bytes, dtype=torch.uint8)
             start = scratch.data_ptr()
             addresses += [start + offset for offset in self.offsets]
-        for run, template, pointers, descriptors in self.launches:
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        for run, template, tensors in self.launches:
             arguments = template.copy()
-            for position, source in pointers:
-                arguments[position] = addresses[source]
-            for position, source, fields in descriptors:
-                arguments[position] = described = object.__new__(TensorDescriptor)
-                described.__dict__.update(fields, base=_Address(addresses[source]))
+            arguments[_STREAM] = stream
+            for position, source, convert in tensors:
+                arguments[position] = convert(addresses[source])
             run(*arguments)
 
 
@@ -84,7 +95,7 @@ class _Recorder(TorchFunctionMode):
             return None
         launches = []
         for run, arguments in self.launches:
-            launch = _Launch(run, list(arguments), [], [])
+            launch = _Launch(run, list(arguments), [])
             for position, argument in enumerate(arguments):
                 tensor = argument.base if isinstance(argument, TensorDescriptor) else argument
                 if not isinstance(tensor, Tensor):
@@ -92,10 +103,7 @@ class _Recorder(TorchFunctionMode):
                 if tensor.data_ptr() not in known:
                     return None
                 source, launch.arguments[position] = known.index(tensor.data_ptr()), None
-                if tensor is argument:
-                    launch.pointers.append((position, source))
-                else:
-                    launch.descriptors.append((position, source, vars(argument) | {"base": None}))
+                launch.tensors.append((position, source, int if tensor is argument else _mover(argument)))
             launches.append(launch)
         offsets = [0]
         for temporary in self.temporaries:
@@ -105,6 +113,7 @@ class _Recorder(TorchFunctionMode):
 
 class _State(threading.local):
     recorder: _Recorder | None = None
+    has_context = False
 
 
 _state = _State()
@@ -112,12 +121,22 @@ _state = _State()
 
 def note_launch(compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
     if _state.recorder is not None:
-        _state.recorder.launches.append((compiled[(*grid, 1, 1)[:3]], arguments))
+        # What `compiled[grid]` passes, less its look-ups and its profiler hooks.
+        header = *(*grid, 1, 1)[:3], None, compiled.function, compiled.packed_metadata, None, None, None
+        _state.recorder.launches.append((compiled.run, (*header, *arguments)))
+
+
+def note_unrepeatable() -> None:
+    """For a launcher whose arguments depend on where its tensors lie."""
+    if _state.recorder is not None:
+        _state.recorder.complete = False
 
 
 def _describe(arguments: Iterable[Any], signature: list[Any], tensors: list[Tensor], addresses: list[int]) -> None:
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if argument is None:
+            signature.append(None)
+        elif isinstance(argument, Tensor):
             address = argument.data_ptr()
             signature += argument.shape, argument.stride(), argument.dtype, address % 16
             tensors.append(argument)
@@ -140,14 +159,19 @@ def replayed(launcher: _Launcher) -> _Launcher:
         addresses: list[int] = []
         _describe(arguments, signature, tensors, addresses)
         first = tensors[0]
-        if not first.is_cuda or _state.recorder is not None or outputs.poisoning():
+        if not first.is_cuda or _state.recorder is not None:
             return launcher(*arguments)
-        if (device := first.get_device()) != torch.cuda.current_device():
+        if (device := first.get_device()) != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 return call(*arguments)
+        if not _state.has_context:  # descriptors need a CUDA context, which a new thread lacks until it asks the card
+            torch.cuda.mem_get_info()
+            _state.has_context = True
+        if outputs.poisoning():
+            return launcher(*arguments)
         key = (*signature, device, first.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision)
         if (plan := plans.get(key)) is not None:
-            return plan.run(first, addresses)
+            return plan.run(first, addresses, device)
         if key in plans or key not in seen:  # a signature that comes only once is not worth recording
             if len(seen) == _MAX_SIGNATURES:
                 seen.clear()

@@ -59,9 +59,9 @@ class MatmulTiles(Tiles):
     weights: ClassVar[int] = 2
 
     def shared_bytes(self, itemsize: int) -> int:
-        """The loads in flight, and two blocks on their way in or out."""
+        """The loads in flight, and a block on its way out."""
         stage = (self.block_m + self.weights * self.block_n) * self.block_k
-        return (self.stages * stage + 2 * self.block_m * self.block_n) * itemsize
+        return (self.stages * stage + self.block_m * self.block_n) * itemsize
 
     def broken_rule(self, itemsize: int) -> str | None:
         if (accumulators := self.weights * self.block_m * self.block_n // (32 * self.warps)) > 128:
@@ -107,7 +107,7 @@ class PersistentTiles(MatmulTiles):
         # multiprocessor it hides no epilogue, and its last wave wastes most.
         wide = blocks(shape, 128, 128)
         if (k > 512 and m > 256 and wide > 2.65 * WAVE) or (k > 2048 and 0.75 * WAVE < wide <= WAVE):
-            return cls(128, 128, 64, warps=8, programs=1)
+            return cls(128, 128, 64, warps=8, stages=4, programs=1)
         return cls(128, 64, 64)
 
 
