@@ -12,7 +12,7 @@ from swiglu_kit.tools.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("numbers_only")
 
-# The GPU has one kernel for few tokens per expert and one for many.
+# On the GPU, few tokens per expert and many get different tiles.
 FEW = {"e": 4, "m": 21, "k": 192, "n": 160}
 MANY = FEW | {"m": 533}
 KERNELS = [("torch", FEW), ("ascend", FEW), ("triton", FEW), ("triton", MANY)]

@@ -9,7 +9,7 @@ from swiglu_kit.tools.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("numbers_only")
 
-# The GPU has one kernel for few tokens and one for many.
+# On the GPU, few tokens and many get different tiles.
 FEW = {"m": 7, "h": 192, "i": 80}
 MANY = FEW | {"m": 300}
 KERNELS = [("torch", FEW), ("ascend", FEW), ("triton", FEW), ("triton", MANY)]

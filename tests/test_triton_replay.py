@@ -88,7 +88,7 @@ def test_a_new_row_count_compiles_nothing(accelerator, replays, monkeypatch, cas
 def test_a_new_thread_and_a_cuda_graph_replay_too(accelerator, replays, cases):
     shape = {name: 9 if name == "m" else size for name, size in cases.quick.items()}
     trial, other = accelerator.trial(cases, shape), accelerator.trial(cases, shape, seed=1)
-    want = [trial.forward(trial.ours()) for _ in range(CALLS)][0]
+    want, *_ = [trial.forward(trial.ours()) for _ in range(CALLS)]
     with ThreadPoolExecutor(1) as thread:
         assert_same_bits(thread.submit(trial.forward, trial.ours()).result(), want)
     graph = torch.cuda.CUDAGraph()
