@@ -24,6 +24,8 @@ from typing import Any
 
 import torch
 
+from swiglu_kit.backends.ascend import unread_traces
+
 _preloaded: set[str] = set()
 _libraries: set[str] = set()  # modules that only change with a version: Python's, torch's and PyPTO's
 
@@ -119,6 +121,7 @@ def main(scratch: Path, calculator: str) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     os.environ["HOME"] = str(scratch)  # PyPTO keeps logs and run records there
+    unread_traces.skip()
     from swiglu_kit.backends.ascend import internals
 
     internals.parse_tensor_class_once()

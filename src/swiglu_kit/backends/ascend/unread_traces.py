@@ -1,0 +1,20 @@
+"""Stops PyPTO 0.2.0's cost model from writing two traces for viewers, which take most of a long job's memory.
+
+No setting turns them off. They are written after the simulation has ended, so no time depends on them.
+"""
+
+import ctypes
+import os
+import subprocess
+
+_WRITERS = "_ZN9CostModel6SimSys11OutputTraceESs", "_ZN9CostModel6SimSys19OutputPerfettoTraceESs"
+
+
+def skip() -> None:
+    """Loads empty functions under the writers' names. The first loaded wins, so call this before importing pypto."""
+    source = "".join(f'extern "C" void {name}() {{}}' for name in _WRITERS)
+    library = os.memfd_create("unread_traces")  # the temporary folder may forbid running code
+    path = f"/proc/self/fd/{library}"
+    command = ["g++", "-shared", "-fPIC", "-nostdlib", "-x", "c++", "-", "-o", path]
+    subprocess.run(command, input=source, text=True, pass_fds=[library], check=True)
+    ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
