@@ -1,6 +1,6 @@
 """Compiles every Triton kernel for a named card, with no GPU: `python compile_triton.py CAPABILITY SHARED_BYTES [all]`.
 
-It prints each kernel's name and shared memory as JSON. With `all`, each shipped tile setting is compiled too.
+It prints each kernel's name and shared memory as JSON. With `all`, the tiles of larger shapes are compiled too.
 """
 
 import json
@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction
 
 from swiglu_kit import backends, kernel_registry
 from swiglu_kit.backends.triton import launch
-from swiglu_kit.tile_files import read_entries
+from swiglu_kit.backends.triton.tiles import MatmulTiles
 from swiglu_kit.tools import check
 from swiglu_kit.tools.trial import Trial
 
@@ -49,16 +49,15 @@ triton.runtime.driver.set_active(Target())
 JITFunction.run = compile_only
 launch._card = lambda device: launch.Card(108, SHARED_BYTES, CAPABILITY)
 backends.obstacle = lambda backend, device: None
-done = set()
 for name in kernel_registry.names():
     cases = kernel_registry.get_op(name).cases
     launch_all(cases)
     for table in cases.tables if sys.argv[3:] else ():
-        for entry in read_entries(table.path):
-            if (entry["backend"], entry["kernel"]) == ("triton", table.kernel) and table.backend == "triton":
-                tiles = table.kind(**entry["settings"])
-                if (table, tiles) not in done:
-                    done.add((table, tiles))
-                    with table.forced(tiles):
-                        launch_all(cases)
+        if table.backend == "triton" and issubclass(table.kind, MatmulTiles):
+            chosen = {table.choose(2, m=m, k=4096, n=2048) for m in (16, 256, 8192)}
+            for tiles in chosen:
+                with table.forced(tiles):
+                    launch_all(cases)
+launch.row_major(torch.empty(5, 7, dtype=torch.int8).T)
+launch.row_major(torch.empty(5, 7, dtype=torch.bfloat16))
 print(json.dumps(sorted(compiled)))

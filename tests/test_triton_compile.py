@@ -11,6 +11,7 @@ import pytest
 from support import backends
 
 ROOT = Path(__file__).parent.parent
+SHARED = ("linear_triton.linear", "linear_triton.add_splits", "blocks_triton.copy")
 
 
 def launched_kernels():
@@ -19,7 +20,7 @@ def launched_kernels():
     for path in ROOT.glob("ops/*/on_triton.py"):
         for name in re.findall(r"kernels_triton\.(\w+)", path.read_text()):
             names.add(f"swiglu_kit.ops.{path.parent.name}.kernels_triton.{name}")
-    return names | {f"swiglu_kit.atoms.linear_triton.{name}" for name in ("linear", "add_splits")}
+    return names | {f"swiglu_kit.atoms.{name}" for name in SHARED}
 
 
 @backends("triton")

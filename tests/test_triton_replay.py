@@ -5,7 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import LAYOUTS, assert_same_bits, backends, bits, cases_of, operators, sample, step, tensors_of
+from support import (
+    LAYOUTS,
+    assert_right,
+    assert_same_bits,
+    backends,
+    bits,
+    cases_of,
+    operators,
+    sample,
+    step,
+    tensors_of,
+)
 
 from swiglu_kit import outputs, swiglu
 from swiglu_kit.tools.trial import Trial
@@ -100,3 +111,12 @@ def test_a_new_thread_and_a_cuda_graph_replay_too(accelerator, replays, cases):
         bits(tensor).copy_(bits(other.arguments[name]))
     graph.replay()
     assert_same_bits(got, other.forward(other.ours()))
+
+
+def test_weights_that_lie_at_other_distances_get_plans_of_their_own(accelerator, replays):
+    trial = accelerator.trial(cases_of("fused_swiglu"), {"m": 4096, "k": 1024, "n": 2048})
+    room = torch.randn(4, 2048, 1024, device=accelerator.device).bfloat16().mT / 32
+    for gate, up in [(0, 1), (0, 2), (3, 1), (2, 3)] * CALLS:
+        trial.arguments |= {"w_gate": room[gate], "w_up": room[up]}
+        assert_right(trial, {"forward": trial.forward(trial.ours())})
+    assert replays

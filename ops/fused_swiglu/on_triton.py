@@ -11,6 +11,7 @@ from swiglu_kit.backends.triton.cublas import product
 from swiglu_kit.backends.triton.launch import (
     card,
     cdiv,
+    copy,
     describable,
     descriptor,
     dot_precision,
@@ -73,7 +74,7 @@ def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, li
     _project(kernels_triton.forward, _choose(table, operands), operands, written, limit, variant)
     for target, values in zip(targets, written, strict=True):
         if target is not None and values is not None and values is not target:
-            target.copy_(values)
+            copy(values, target)
 
 
 def _add_sums(sums: Tensor, db: _Biases) -> None:

@@ -7,16 +7,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from swiglu_kit.atoms.blocks_triton import await_previous, load_block, store_block
+from swiglu_kit.atoms.blocks_triton import await_previous, load_block, own_block, store_block
 from swiglu_kit.atoms.swiglu_triton import swiglu, swiglu_backward
-
-
-@triton.jit
-def _own_block(m: tensor, n: tensor, block_m: constexpr, block_n: constexpr) -> tuple[tensor, tensor, tensor]:
-    blocks_n = tl.cdiv(n, block_n)
-    rows = (tl.program_id(0) // blocks_n).to(tl.int64) * block_m + tl.arange(0, block_m)
-    columns = (tl.program_id(0) % blocks_n).to(tl.int64) * block_n + tl.arange(0, block_n)
-    return rows, columns, (rows < m)[:, None] & (columns < n)[None, :]
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -35,7 +27,7 @@ def forward(
     chained: constexpr,
 ) -> None:
     """y = silu(gate) * up."""
-    rows, columns, mask = _own_block(m, n, block_m, block_n)
+    rows, columns, mask = own_block(m, n, block_m, block_n)
     await_previous(chained)
     gate_block = load_block(gate, gate_strides, rows, columns, mask).to(tl.float32)
     up_block = None if up is None else load_block(up, up_strides, rows, columns, mask).to(tl.float32)
@@ -60,7 +52,7 @@ def backward(
     chained: constexpr,
 ) -> None:
     """d_gate = dy * up * silu'(gate) and d_up = dy * silu(gate), each unless it is None."""
-    rows, columns, mask = _own_block(m, n, block_m, block_n)
+    rows, columns, mask = own_block(m, n, block_m, block_n)
     await_previous(chained)
     dy_block = load_block(dy, dy_strides, rows, columns, mask).to(tl.float32)
     gate_block = load_block(gate, gate_strides, rows, columns, mask).to(tl.float32)

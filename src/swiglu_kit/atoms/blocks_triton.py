@@ -12,7 +12,7 @@ INTERPRETED: constexpr = constexpr(triton.knobs.runtime.interpret)
 def load_block(pointer: tensor, strides: tl.tuple, rows: tensor, columns: tensor, mask: tensor) -> tensor:
     """A block of a strided matrix, zero outside the mask. Offsets are 64-bit: tensors pass 2^31 elements."""
     offsets = rows.to(tl.int64)[:, None] * strides[0] + columns.to(tl.int64)[None, :] * strides[1]
-    return tl.load(pointer + offsets, mask, 0.0)
+    return tl.load(pointer + offsets, mask, 0)
 
 
 @triton.jit
@@ -23,6 +23,15 @@ def store_block(
     if pointer is not None:
         offsets = rows.to(tl.int64)[:, None] * row_stride + columns[None, :]
         tl.store(pointer + offsets, block.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def own_block(m: tensor, n: tensor, block_m: constexpr, block_n: constexpr) -> tuple[tensor, tensor, tensor]:
+    """This program's rows, columns and mask, in a grid of one program for each block of [m, n]."""
+    blocks_n = tl.cdiv(n, block_n)
+    rows = (tl.program_id(0) // blocks_n).to(tl.int64) * block_m + tl.arange(0, block_m)
+    columns = (tl.program_id(0) % blocks_n).to(tl.int64) * block_n + tl.arange(0, block_n)
+    return rows, columns, (rows < m)[:, None] & (columns < n)[None, :]
 
 
 @triton.jit
@@ -85,3 +94,21 @@ def await_previous(chained: constexpr) -> None:
     if chained:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit(do_not_specialize=["m"])
+def copy(
+    source: tensor,
+    strides: tl.tuple,
+    target: tensor,
+    row_stride: tensor,
+    m: tensor,
+    n: tensor,
+    block_m: constexpr,
+    block_n: constexpr,
+    chained: constexpr,
+) -> None:
+    """An [m, n] matrix of any strides into a row-major one."""
+    rows, columns, mask = own_block(m, n, block_m, block_n)
+    await_previous(chained)
+    store_block(target, row_stride, rows, columns, mask, load_block(source, strides, rows, columns, mask))

@@ -10,8 +10,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from swiglu_kit import outputs
+from swiglu_kit.atoms import blocks_triton
 from swiglu_kit.backends.triton import ahead
-from swiglu_kit.backends.triton.replay import note_launch, note_unrepeatable
+from swiglu_kit.backends.triton.replay import note_distance, note_launch
 
 _ALIGNMENT = 16  # bytes, for a descriptor's base and row stride
 _LONGEST_STRIDE = 1 << 40  # bytes, in a descriptor
@@ -83,9 +84,31 @@ def padded(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None)
     return tensor if full == width else tensor[..., :width]
 
 
+def copy(source: Tensor, target: Tensor) -> Tensor:
+    """Into a row-major target, which it returns. On unaligned or transposed matrices, torch's copy is half as fast."""
+    if source.dim() != 2:
+        return target.copy_(source)
+    (m, n), (block_m, block_n) = source.shape, (4, 512) if source.stride(1) == 1 else (64, 64)
+    grid = (cdiv(m, block_m) * cdiv(n, block_n),)
+    launch(
+        blocks_triton.copy,
+        grid,
+        source.device,
+        source,
+        source.stride(),
+        target,
+        target.stride(0),
+        m,
+        n,
+        block_m,
+        block_n,
+    )
+    return target
+
+
 def row_major(tensor: Tensor) -> Tensor:
     """The tensor, or a describable copy. One copy costs less than reading unaligned rows again for each block."""
-    return tensor if describable(tensor) else padded(tensor, tensor.shape).copy_(tensor)
+    return tensor if describable(tensor) else copy(tensor, padded(tensor, tensor.shape))
 
 
 def descriptor(tensor: Tensor | None, *block: int) -> TensorDescriptor | None:
@@ -107,10 +130,10 @@ def paired(first: TensorDescriptor, second: TensorDescriptor) -> tuple[TensorDes
 
     One load then brings a block of each, side by side, and one wide dot does the work of two narrow ones.
     """
+    note_distance(first.base, second.base)
     distance = second.base.data_ptr() - first.base.data_ptr()
     if first.strides != second.strides or abs(distance) >= _LONGEST_STRIDE:
         return None
-    note_unrepeatable()
     base = second.base if distance < 0 else first.base
     strides = [abs(distance) // base.itemsize, *first.strides]
     return TensorDescriptor(base, [2, *first.shape], strides, [2, *first.block_shape]), int(distance < 0)

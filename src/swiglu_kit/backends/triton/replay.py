@@ -78,6 +78,7 @@ class _Recorder(TorchFunctionMode):
         self.temporaries: list[Tensor] = []
         self.launches: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         self.complete = True
+        self.tied: tuple[int, ...] = ()  # addresses whose distance is part of a launch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -91,7 +92,7 @@ class _Recorder(TorchFunctionMode):
     def plan(self, addresses: list[int]) -> _Plan | None:
         """None unless each tensor that a kernel got starts where exactly one argument or temporary does."""
         known = addresses + [temporary.data_ptr() for temporary in self.temporaries]
-        if not self.complete or len(set(known)) != len(known):
+        if not self.complete or len(set(known)) != len(known) or not set(self.tied) <= set(addresses):
             return None
         launches = []
         for run, arguments in self.launches:
@@ -126,10 +127,11 @@ def note_launch(compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]
         _state.recorder.launches.append((compiled.run, (*header, *arguments)))
 
 
-def note_unrepeatable() -> None:
-    """For a launcher whose arguments depend on where its tensors lie."""
+def note_distance(first: Tensor, second: Tensor) -> None:
+    """For a launcher that depends on how far apart two tensors lie. Each distance then gets a plan of its own."""
     if _state.recorder is not None:
-        _state.recorder.complete = False
+        _state.recorder.complete &= not _state.recorder.tied
+        _state.recorder.tied = first.data_ptr(), second.data_ptr()
 
 
 def _describe(arguments: Iterable[Any], signature: list[Any], tensors: list[Tensor], addresses: list[int]) -> None:
@@ -151,6 +153,7 @@ def replayed(launcher: _Launcher) -> _Launcher:
     """For a function of tensors, tuples and plain values that allocates with `outputs.empty` and launches kernels."""
     plans: dict[tuple[Any, ...], _Plan | None] = {}
     seen: set[tuple[Any, ...]] = set()
+    ties: dict[tuple[Any, ...], list[int]] = {}  # which two tensors' distance counts
 
     @functools.wraps(launcher)
     def call(*arguments: Any) -> None:
@@ -169,13 +172,16 @@ def replayed(launcher: _Launcher) -> _Launcher:
             _state.has_context = True
         if outputs.poisoning():
             return launcher(*arguments)
-        key = (*signature, device, first.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision)
+        key = plain = (*signature, device, first.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision)
+        if ties and (tie := ties.get(plain)):
+            key = plain, addresses[tie[1]] - addresses[tie[0]]
         if (plan := plans.get(key)) is not None:
             return plan.run(first, addresses, device)
         if key in plans or key not in seen:  # a signature that comes only once is not worth recording
             if len(seen) == _MAX_SIGNATURES:
                 seen.clear()
                 plans.clear()
+                ties.clear()
             seen.add(key)
             return launcher(*arguments)
         _state.recorder = recorder = _Recorder()
@@ -184,6 +190,9 @@ def replayed(launcher: _Launcher) -> _Launcher:
                 launcher(*arguments)
         finally:
             _state.recorder = None
-        plans[key] = recorder.plan(addresses)
+        if (plan := recorder.plan(addresses)) is not None and recorder.tied:
+            ties[plain] = [addresses.index(address) for address in recorder.tied]
+            key = plain, recorder.tied[1] - recorder.tied[0]
+        plans[key] = plan
 
     return cast(_Launcher, call)
