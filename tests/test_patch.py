@@ -247,3 +247,11 @@ def test_the_modules_limit(original, x, backend):
     torch.testing.assert_close(module(x), want)
     module.down_proj.register_forward_hook(lambda *_: None)
     torch.testing.assert_close(module(x), want)
+
+
+def test_generating_under_autocast_leaves_fp32_weights_to_its_cache(original, x):
+    module = patched_copy(original)
+    with torch.no_grad(), torch.autocast("cpu"), operators_run() as counts:
+        got, want = module(x), original(x)
+    assert counts == {"swiglu": 1}
+    torch.testing.assert_close(got, want, rtol=2**-6, atol=2**-6)
