@@ -71,6 +71,7 @@ def test_a_folder_and_a_models_config_as_windows_saves_them(kept):
     assert page.read_bytes().startswith(own if kept else "# Design: 算子 a\\|b \\`c\\` {d}\n\n> Replace".encode())
     assert r"For 算子 a\|b \`c\` {d} at m=3,n=72 " in section("times", page)[1]
     assert section("cards", page)[0]["AT-07"][-1] == "swiglu_pypto.py"
+    assert "PyPTO kernels went unchecked" in section("errors", page)[1]
     assert not Path("DESIGN.md").exists()
 
 

@@ -9,8 +9,8 @@ from support import backends, cases_of
 
 from swiglu_kit import kernel_registry, outputs
 from swiglu_kit.backends.ascend.failures import Budget, broken_budget
-from swiglu_kit.tolerances import close
-from swiglu_kit.tools import blind_spots
+from swiglu_kit.tolerances import Verdict, close
+from swiglu_kit.tools import blind_spots, check
 from swiglu_kit.tools.trial import Trial
 
 SHAPE = {"m": 40, "k": 32, "n": 48}
@@ -98,6 +98,21 @@ def test_a_tile_that_overflows(target, tmp_path, old, new, buffer, size):
     assert (row["budget"]["buffer"], row["budget"]["size_bytes"]) == (buffer, size * 1024)
     assert f"{buffer} has {size} KiB, and a tile needs {row['budget']['needed_bytes'] // 1024} KiB" in row["note"]
     assert f"exceeds MEM_{buffer}" in row["note"] and f"kernels_pypto.py:{line}: " in row["note"]
+
+
+@backends("ascend")
+def test_a_wrong_gradient_fails_only_the_kernels_that_led_to_it(target):
+    trial = Trial(cases_of("swiglu_mlp"), {"m": 2, "h": 32, "i": 48}, "ascend", target.device)
+    results, launches = check.recorded(trial, "backward", trial.ours(), compute=False)
+    verdicts = [Verdict(f"d{name}", "", 0, 1) for name in results]
+    owned = [[verdict.name for verdict in own] for own in check._own_verdicts(launches, results, verdicts)]
+    assert list(zip((launch.kernel.name for launch in launches), owned, strict=True)) == [
+        ("backward_down", ["dx", "dw_gate", "dw_up", "dw_down"]),
+        ("backward_weights", ["dw_down"]),
+        ("backward_activation", ["dx", "dw_gate", "dw_up"]),
+        ("backward_weights", ["dw_gate", "dw_up"]),
+        ("backward_input", ["dx"]),
+    ]
 
 
 def test_a_spill_is_a_broken_budget_and_other_errors_are_not():

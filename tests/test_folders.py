@@ -138,6 +138,13 @@ def test_unknown_names_get_the_valid_ones(tmp_path):
     )
 
 
+@pytest.mark.parametrize("typed", ["D", "d"])
+def test_a_dimension_named_in_capitals(tmp_path, typed):
+    cases = new_folder(tmp_path, "silu") / "cases.py"
+    cases.write_text(cases.read_text(encoding="utf-8").replace('"n"', '"D"'), encoding="utf-8")
+    assert rows_of("check", cases.parent, f"--backend torch --shape M=2,{typed}=24")[0]["shape"] == {"m": 2, "D": 24}
+
+
 def test_a_folder_with_a_built_ins_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "swiglu check ./silu" in swiglu("new silu --from swiglu").stdout

@@ -24,12 +24,13 @@ from swiglu_kit.backends.ascend import pool, simulator
 from swiglu_kit.backends.ascend.tiles import WORKSPACE_BYTES, CubeTiles, VectorTiles
 from swiglu_kit.cli import app
 from swiglu_kit.ops.fused_swiglu import tiles as fused
+from swiglu_kit.ops.swiglu_mlp import tiles as mlp
 from swiglu_kit.tiles import Tiles, TileTable, fixed, tunable
 from swiglu_kit.tools import timing
 from swiglu_kit.tools import tune as tuning
 from swiglu_kit.tools.trial import Trial
 from swiglu_kit.tools.tune_search import Search
-from swiglu_kit.tools.tune_target import targets
+from swiglu_kit.tools.tune_target import Target, targets
 
 SHAPE = {"m": 700, "k": 512, "n": 1024}
 
@@ -123,12 +124,41 @@ def test_ctrl_c_keeps_the_best_so_far(toy):
     assert outcome.interrupted and 10 < outcome.time_us < 65 and toy.in_use() == outcome.tiles
 
 
+@pytest.mark.parametrize("presses", [1, 2])
+def test_only_a_second_ctrl_c_during_the_winners_check_drops_it(toy, monkeypatch, presses):
+    left, fault = [KeyboardInterrupt] * presses, Target.fault
+
+    def interrupted(*arguments):
+        if left:
+            raise left.pop()
+        return fault(*arguments)
+
+    monkeypatch.setattr(Target, "fault", interrupted)
+    try:
+        kept = toy.tune().interrupted
+    except KeyboardInterrupt:
+        kept = False
+    assert (kept, toy.in_use()) == ((True, ToyTiles(5, 2)) if presses == 1 else (False, ToyTiles()))
+
+
+@pytest.mark.parametrize(("backend", "kernel", "cause"), [("torch", "ty", "kernel 'ty'"), ("cpu", "toy", "'cpu'")])
+def test_a_misspelt_name_in_a_folders_own_file(toy, backend, kernel, cause):
+    toy.table.path.write_text(text(entry(backend=backend, kernel=kernel)))
+    with pytest.raises(ValueError, match=f"tiles.json, entry 1: .*{cause}"):
+        toy.tune()
+
+
 def test_budgets_and_a_search_from_elsewhere_never_make_it_slower(toy):
     assert toy.tune(seconds=0).tried == 1
     toy.tune()
     before = toy.table.path.read_bytes()
     outcome = toy.tune(start=ToyTiles(), candidates=2)
     assert (outcome.tried, outcome.failed, toy.table.path.read_bytes()) == (3, False, before)
+
+
+def test_the_mlps_buffer_use_has_its_down_projection():
+    use = mlp.ForwardTiles(l0_m=16, l1_k=128, down_n=96, down_k=1024).buffer_use(2)
+    assert (use["L1"][0], use["the down projection's L1"][0]) == ((16 + 128) * 128 * 2, (16 + 96) * 1024 * 2)
 
 
 def test_cube_candidates_differ_and_keep_the_rules():

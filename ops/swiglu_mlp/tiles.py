@@ -25,6 +25,10 @@ class ForwardTiles(CubeTiles):
     def down_cube(self) -> tuple[list[int], list[int], list[int]]:
         return self._down().cube()
 
+    def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
+        down = self._down().buffer_use(itemsize).items()
+        return super().buffer_use(itemsize) | {f"the down projection's {n}": use for n, use in down if "UB" not in n}
+
     def broken_rule(self, itemsize: int) -> str | None:
         rule = self._down().broken_rule(itemsize)
         return super().broken_rule(itemsize) or (rule and f"in the down projection, {rule}")

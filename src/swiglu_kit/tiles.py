@@ -163,8 +163,7 @@ class TileTable(Generic[T]):
         found: list[tuple[Entry, T]] = []
         for number, entry in enumerate(read_entries(path), 1):
             try:
-                if path != self.path:
-                    self._check_names(entry)
+                self._check_names(entry, path)
                 if not self._owns(entry, path):
                     continue
                 if set(entry["shape"]) != set(shape):
@@ -176,18 +175,18 @@ class TileTable(Generic[T]):
                 raise ValueError(f"{path}, entry {number}: {error}") from None
         return found
 
-    def _check_names(self, entry: Entry) -> None:
-        """A misspelt name in the user's file would else be ignored."""
-        operator, backend, kernel = entry.get("operator"), entry["backend"], entry["kernel"]
-        folders = [folder.name for folder in pkgutil.iter_modules(ops.__path__)]
-        kernels = _declared[self.path].get(backend)
-        if operator not in folders:
-            raise ValueError(f"there is no operator {operator!r}; the operators' folders are {', '.join(folders)}")
-        if operator == self.operator and kernels is None:
+    def _check_names(self, entry: Entry, path: Path) -> None:
+        """An entry with a misspelt name would else be ignored."""
+        operator, backend, kernel = self.operator, entry["backend"], entry["kernel"]
+        if path != self.path and (named := entry.get("operator")) != operator:
+            folders = [folder.name for folder in pkgutil.iter_modules(ops.__path__)]
+            if named not in folders:
+                raise ValueError(f"there is no operator {named!r}; the operators' folders are {', '.join(folders)}")
+        elif (kernels := _declared[self.path].get(backend)) is None:
             raise ValueError(
                 f"{operator} has no backend {backend!r} with tiles, only {', '.join(_declared[self.path])}"
             )
-        if operator == self.operator and kernels and kernel not in kernels:
+        elif kernel not in kernels:
             raise ValueError(f"{operator} has no {backend} kernel {kernel!r}, only {', '.join(sorted(kernels))}")
 
     def _parsed(self, entry: Entry) -> T:

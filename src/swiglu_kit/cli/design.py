@@ -8,8 +8,8 @@ import typer
 
 from swiglu_kit.cli import options, report
 from swiglu_kit.tile_files import check_writable
+from swiglu_kit.tools import check, design_file, design_sections
 from swiglu_kit.tools import design as designing
-from swiglu_kit.tools import design_file, design_sections
 from swiglu_kit.tools.trial import Trial
 
 _NAME = "DESIGN.md"
@@ -56,6 +56,8 @@ def design(
         copy = design_file.update(path, start, bodies)
     if copy:
         typer.echo(f"A generated section had been edited. The file as it was is in {copy}.", err=True)
+    for caveat in check.caveats(trial):
+        typer.echo(f"Warning: {caveat}.", err=True)
     for row in found.failures:
         typer.echo(f"FAIL: {row.kernel} at {design_sections.sizes(row.shape)}: {row.note or row.output}", err=True)
     rows = [row.as_json() for row in (*found.errors, *found.times)]

@@ -123,7 +123,7 @@ def sizes(text: str | None, selected: Sequence[Cases]) -> dict[str, int]:
         match = re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]+)\s*", item)
         if not match or int(match[2]) == 0:
             refuse(f"--shape has {item!r}; each item must be a name and a positive whole number, such as m=700")
-        name = match[1].lower()
+        name = match[1] if match[1] in valid else {each.lower(): each for each in valid}.get(match[1].lower(), "")
         if name not in valid:
             refuse(f"--shape names {match[1]!r}; the dimensions are {', '.join(valid)}")
         if name in found:

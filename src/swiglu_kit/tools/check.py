@@ -2,9 +2,11 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends import ascend
@@ -21,6 +23,12 @@ DEFAULT = Variant("", {}, passes=("forward", "backward"))
 
 def simulated(trial: Trial) -> bool:
     return trial.backend == "ascend" and trial.device.type == "cpu"
+
+
+def caveats(trial: Trial) -> list[str]:
+    """Why passing proves less than it seems to."""
+    unchecked = trial.cases.folder and trial.backend == "torch"
+    return ["this backend runs the golden, so the folder's PyPTO kernels went unchecked"] if unchecked else []
 
 
 def runs(trial: Trial) -> Iterator[tuple[str, Variant]]:
@@ -74,17 +82,30 @@ class Timer:
                 pool.interrupt()
 
 
-def _own_verdicts(launch: ascend.Launch, launches: list[ascend.Launch], verdicts: list[Verdict]) -> list[Verdict]:
-    """Leaves out the results that another of the pass's kernels wrote."""
+def _memory(tensors: Iterable[Tensor]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()}
 
-    def writes(candidate: ascend.Launch, verdict: Verdict) -> bool:
-        return verdict.name.replace("_", "") in (name.replace("_", "") for name in candidate.kernel.outputs)
 
-    named = [[v for v in verdicts if writes(other, v)] for other in launches]
-    own = [v for v in verdicts if writes(launch, v)]
-    unclaimed = [v for v in verdicts if not any(v in claimed for claimed in named)]
-    # A result that no kernel names is the work of those that name none, if there are such.
-    return own + unclaimed * (not own or all(named)) or verdicts
+def _own_verdicts(launches: list[ascend.Launch], results: Results, verdicts: list[Verdict]) -> list[list[Verdict]]:
+    """For each launch, those of the results that it wrote, or else of the results that were made from what it wrote.
+
+    They are matched by memory: a kernel's names for its outputs need not be the operator's.
+    """
+    written = [_memory(t for name, t in each.tensors.items() if name in each.kernel.outputs) for each in launches]
+    places = [(_memory([result]), verdict) for result, verdict in zip(results.values(), verdicts, strict=True)]
+
+    def held_in(memory: set[int]) -> list[Verdict]:
+        return [verdict for place, verdict in places if place & memory]
+
+    # What the launcher copied or finished in torch could be any kernel's work.
+    untraced = [verdict for place, verdict in places if not any(place & memory for memory in written)]
+    found = []
+    for index, memory in enumerate(written):
+        reached = set(memory)
+        for later, its in zip(launches[index + 1 :], written[index + 1 :], strict=True):
+            reached |= its if reached & _memory(later.tensors.values()) else set()
+        found.append((held_in(memory) or held_in(reached)) + untraced or verdicts)
+    return found
 
 
 def simulated_rows(trial: Trial, pass_: str, variant: Variant, timer: Timer) -> list[Row]:
@@ -98,10 +119,8 @@ def simulated_rows(trial: Trial, pass_: str, variant: Variant, timer: Timer) -> 
     if not launches:
         return [Row.of(trial, pass_, variant.name or pass_, default, note="no kernel ran").judged(verdicts)]
     rows = []
-    for launch in launches:
-        row = Row.of(trial, pass_, launch.kernel.name, default).judged(
-            _own_verdicts(launch, launches, verdicts), launch
-        )
+    for launch, own in zip(launches, _own_verdicts(launches, results, verdicts), strict=True):
+        row = Row.of(trial, pass_, launch.kernel.name, default).judged(own, launch)
         if rule := launch.tiles.broken_rule(min(tensor.itemsize for tensor in launch.tensors.values())):
             row.warnings.append(f"its tile settings break a rule, so its simulated time cannot be trusted: {rule}")
         rows.append(timer.add(row, launch))
@@ -134,8 +153,8 @@ def _measured_row(trial: Trial, pass_: str, variant: Variant) -> Row:
     row = Row.of(trial, pass_, variant.name or pass_, variant is DEFAULT)
     row.judged(trial.verdicts(pass_, results), launches[-1] if launches else None)  # on an NPU, the last writes dx
     del results, launches
-    if trial.cases.folder and trial.backend == "torch" and (pass_, variant) == ("forward", DEFAULT):
-        row.warnings.append("this backend runs the golden, so the folder's PyPTO kernels went unchecked")
+    if (pass_, variant) == ("forward", DEFAULT):
+        row.warnings += caveats(trial)
     if trial.backend == "torch" or trial.device.type != "cpu":  # an interpreter's time means nothing
         row.time_us, row.timing = measured_us(trial, pass_, trial.ours(**variant.keywords)), "measured"
     return row

@@ -101,6 +101,7 @@ def _errors(trial: Trial, rows: list[Row]) -> list[str]:
     return [
         table(["shape", "pass", "output", "metric", "error", "allowed", "result"], map(cells, rows)),
         *([f"The later rows are each output's worst among the ragged shapes: {ragged}."] if ragged else []),
+        *(f"**Warning**: {caveat}." for caveat in check.caveats(trial)),
         *_notes(rows),
     ]
 

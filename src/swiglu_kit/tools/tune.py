@@ -69,7 +69,19 @@ def tune(
     outcome.tried, outcome.pruned = len(search.times), len(search.pruned)
     outcome.crashed = sum(time_us == math.inf for time_us in search.times.values())
     outcome.start_us, outcome.found_us = _finite(search.times.get(first)), _finite(search.best_us)
+    while True:
+        try:
+            return _settle(outcome, timed, current, path, seen)
+        except KeyboardInterrupt:
+            if outcome.interrupted:
+                raise
+            outcome.interrupted, outcome.note = True, None  # a first Ctrl-C keeps the best, also during its check
 
+
+def _settle(outcome: Outcome, timed: "_Timed", current: Tiles, path: Path, seen: list[tile_files.Entry]) -> Outcome:
+    """Stores the fastest of the finalists that passes its check, if it beats the settings in use."""
+    target, search = timed.target, timed.search
+    table, simulated = target.table, check.simulated(target.trial)
     # A search from elsewhere must not replace faster settings, so those in use are the bar either way.
     finalists = [t for t in search.ranked() if not search.fitted(t).broken_rule(target.itemsize)][:_FINALISTS]
     bar_us = search.times.get(current, math.inf)
