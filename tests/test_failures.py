@@ -150,6 +150,23 @@ def test_inputs_that_could_hide_a_fault(change, warning):
     assert any(warning in each for each in warnings_of(trial))
 
 
+def test_an_integer_input_needs_no_gradient():
+    cases = dataclasses.replace(
+        cases_of("silu"),
+        function=lambda x, rows, backend: x[rows],
+        golden_backward=lambda dy, x, rows: {"x": dy.float()[rows]},
+        inputs=lambda shape, random: {"x": random.normal(2, 8), "rows": torch.tensor([1, 0])},
+        eager=None,
+    )
+    assert [(verdict.name, verdict.passed) for verdict in trial_of(cases).check("backward")] == [("dx", True)]
+
+
+def test_a_function_with_no_backward_is_named():
+    cases = dataclasses.replace(cases_of("silu"), function=lambda x, backend: x.detach())
+    with pytest.raises(ValueError, match=r"test_failures.py:.* take golden_backward out"):
+        trial_of(cases).check("backward")
+
+
 def test_a_tolerance_that_could_hide_a_fault():
     loose = dataclasses.replace(cases_of("fused_swiglu"), outputs={"y": close(rtol=0.3, atol=1e-4)})
     assert [each.partition(":")[0] for each in warnings_of(trial_of(loose))] == ["y times 1.25 would pass"]

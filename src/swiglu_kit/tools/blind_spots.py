@@ -97,7 +97,7 @@ def _stale_derivative(trial: Trial, comparisons: list[Comparison]) -> list[str]:
     widened = _changed(trial, {name: tensor.float() for name, tensor in _floats(trial).items()})
     try:
         gradients = widened.run("backward", trial.cases.golden)
-    except RuntimeError:  # autograd cannot follow this golden
+    except (RuntimeError, ValueError):  # autograd cannot follow this golden
         return []
     stale = [
         c.name

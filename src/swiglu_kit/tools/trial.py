@@ -70,10 +70,18 @@ class Trial:
             raise ValueError(f"{_located(function)} returned {kinds}; the cases ask for a tensor for each of {names}")
         return dict(zip(self.cases.outputs, results, strict=True))
 
+    def _differentiable(self) -> dict[str, Tensor]:
+        return {name: v for name, v in self.arguments.items() if isinstance(v, Tensor) and v.is_floating_point()}
+
     def start_backward(self, function: Callable[..., Any]) -> Callable[[], Results]:
         """Runs the forward with gradients wanted, and returns the backward."""
-        leaves = {name: v.detach().requires_grad_() for name, v in self.arguments.items() if isinstance(v, Tensor)}
+        leaves = {name: v.detach().requires_grad_() for name, v in self._differentiable().items()}
         y = function(**(self.arguments | leaves))
+        if not (isinstance(y, Tensor) and y.requires_grad):
+            raise ValueError(
+                f"{_located(function)} does not return one tensor that autograd can follow; "
+                "give it a backward, or take golden_backward out of the cases"
+            )
         dy = self.dy(y)
         return lambda: dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))
 
@@ -86,7 +94,7 @@ class Trial:
             return self.forward(self.cases.golden)
         assert self.cases.golden_backward is not None and self._dy is not None
         gradients = self.cases.golden_backward(self._dy, **self.arguments)
-        names = [name for name, value in self.arguments.items() if isinstance(value, Tensor)]
+        names = list(self._differentiable())
         if not isinstance(gradients, Mapping) or not all(name in gradients for name in names):
             where = _located(self.cases.golden_backward)
             raise ValueError(f"{where} must return a dict with the gradients of {', '.join(names)}")
