@@ -3,9 +3,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-# A host with CANN or CUDA keeps the torch stack that it has.
-STACK := $(shell $(PYTHON) -c "import importlib.util as u, torch; \
-	print('npu' if u.find_spec('torch_npu') else 'cuda' if torch.cuda.is_available() else '')" 2>/dev/null)
+# A host with CANN or CUDA keeps the torch stack that it has. Beside torch_npu, torch does not import until CANN is sourced.
+STACK := $(shell $(PYTHON) -c "import importlib.util as u; \
+	print('npu' if u.find_spec('torch_npu') else 'cuda' if __import__('torch').cuda.is_available() else '')" 2>/dev/null)
 ifeq ($(STACK),npu)
 PACKAGES := -e .
 else ifeq ($(STACK),cuda)
