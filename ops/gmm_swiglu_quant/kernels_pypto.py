@@ -89,11 +89,12 @@ def _scaled_product(
     )
 
 
+# On an NPU, PyPTO 0.2.0 takes an FP8 tensor for FP32 unless its dtype is written out, and then compiles at every call.
 def forward_950(
-    x: Tensor([DYNAMIC, ...]),
-    weight: Tensor([]),
-    x_scale: Tensor([DYNAMIC, ...]),
-    weight_scale: Tensor([]),
+    x: Tensor([DYNAMIC, ...], pypto.DT_FP8E4M3),
+    weight: Tensor([], pypto.DT_FP8E4M3),
+    x_scale: Tensor([DYNAMIC, ...], pypto.DT_FP8E8M0),
+    weight_scale: Tensor([], pypto.DT_FP8E8M0),
     offsets: Tensor([]),
     q: Tensor([DYNAMIC, ...]),
     scale: Tensor([DYNAMIC, ...]),

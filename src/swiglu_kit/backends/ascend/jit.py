@@ -9,11 +9,18 @@ import torch
 
 from swiglu_kit.backends.ascend.tiles import VectorTiles
 
+# Newer PyPTO defaults to another tracer, which does not follow helpers that are installed in site-packages: their loops
+# would be lost. The older one is also what the simulator checks.
+_TRACER = {"new_ir": False} if "new_ir" in inspect.signature(pypto.frontend.jit).parameters else {}
+
 
 def jit(_kernel: Callable[..., None], _tiles: VectorTiles, _mode: Any, **_options: Any) -> Callable[..., None]:
     # PyPTO lets its caller's local names shadow the kernel's globals: hence the underscores.
     return pypto.frontend.jit(
-        pass_options=_tiles.pass_options(), runtime_options={**_tiles.runtime_options(), "run_mode": _mode}, **_options
+        pass_options=_tiles.pass_options(),
+        runtime_options={**_tiles.runtime_options(), "run_mode": _mode},
+        **_TRACER,
+        **_options,
     )(_kernel)
 
 

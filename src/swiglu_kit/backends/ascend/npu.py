@@ -12,8 +12,9 @@ _FORMAT_ND = 2  # torch_npu's number for plain row-major storage
 
 
 @functools.cache
-def _compiled(kernel: Kernel, tiles: VectorTiles) -> Callable[..., None]:
+def _compiled(kernel: Kernel, tiles: VectorTiles, device: torch.device) -> Callable[..., None]:
     # PyPTO keeps its binaries per jit object, so a new object for each call would compile each time.
+    # It loads a binary onto the device of its first call, and does not look at the device again.
     import pypto
 
     from swiglu_kit.backends.ascend.jit import jit
@@ -32,4 +33,5 @@ def run(launch: Launch) -> None:
         for name, tensor in launch.tensors.items():
             if name not in launch.kernel.outputs and torch_npu.get_npu_format(tensor) != _FORMAT_ND:
                 arguments[name] = torch_npu.npu_format_cast(tensor, _FORMAT_ND)
-        _compiled(launch.kernel, launch.tiles)(*in_order(launch.kernel.function(), arguments, launch.device))
+        compiled = _compiled(launch.kernel, launch.tiles, launch.device)
+        compiled(*in_order(launch.kernel.function(), arguments, launch.device))
