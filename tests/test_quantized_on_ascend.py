@@ -92,7 +92,7 @@ def test_routing_is_data_and_idle_experts_cost_nothing(simulated):
 
 
 def test_more_experts_than_one_view_holds(target, numbers_only, monkeypatch):
-    monkeypatch.setattr(on_ascend, "_MAX_ELEMENTS", 2 * RAGGED["k"] * RAGGED["n"] + 1)
+    monkeypatch.setattr(on_ascend, "MAX_ELEMENTS", 2 * RAGGED["k"] * RAGGED["n"] + 1)
     trial = target.trial(GROUPED, RAGGED)
     trial.arguments["group_list"] = [20, 11, 30]
     assert_right(trial)

@@ -10,8 +10,10 @@ from . import Gradients, Operands, Saved, limit_of_saved, tiles
 
 _WRITTEN = ("y", "saved_gate", "saved_up")
 _FORWARD = {
-    "A": Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN)),
-    "B": Kernel(__package__, "forward_b", outputs=_WRITTEN, by_row=("x", *_WRITTEN)),
+    "A": Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up")),
+    "B": Kernel(
+        __package__, "forward_b", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up")
+    ),
 }
 _ACTIVATION = Kernel(
     __package__,

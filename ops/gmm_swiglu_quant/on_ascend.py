@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from swiglu_kit.backends.ascend import Kernel, chip_of
+from swiglu_kit.backends.ascend.kernel import MAX_ELEMENTS
 from swiglu_kit.golden.gmm_swiglu_quant import group_offsets
 from swiglu_kit.golden.quantize import BLOCK
 
 from . import tiles
 
-_910B = Kernel(__package__, "forward", outputs=("q", "scale"), by_row=())
-_950 = Kernel(__package__, "forward_950", outputs=("q", "scale"), by_row=(), chip="950")
-_MAX_ELEMENTS = 2**31 - 1  # of a tensor that PyPTO takes a view of
+_910B = Kernel(__package__, "forward", outputs=("q", "scale"), by_row=(), multiplied=("x", "weight"))
+_950 = Kernel(__package__, "forward_950", outputs=("q", "scale"), by_row=(), multiplied=("x", "weight"), chip="950")
 
 
 def _as_fp8(x: Tensor, stored: Tensor, x_scale: Tensor, weight_scale: Tensor, k_major: bool) -> dict[str, Tensor]:
@@ -52,7 +52,7 @@ def forward(
     k_major = weight.stride(1) == 1
     stored = weight.mT if k_major else weight
     offsets = group_offsets(group_list, cumsum, m).int()
-    step = max(1, _MAX_ELEMENTS // (k * n))
+    step = max(1, MAX_ELEMENTS // (k * n))
     for first in range(0, e, step):
         experts, bounds = slice(first, first + step), offsets[first : first + step + 1]
         zeros_end = bounds[-1:] if first + step < e else bounds.new_full((1,), m)

@@ -6,7 +6,7 @@ from swiglu_kit.backends.ascend import Kernel, as_stored
 
 from . import tiles
 
-_FORWARD = Kernel(__package__, "forward", outputs=("y",), by_row=("x", "y"))
+_FORWARD = Kernel(__package__, "forward", outputs=("y",), by_row=("x", "y"), multiplied=("x", "w13", "w2"))
 _QUANTIZE = Kernel(__package__, "quantize_rows", outputs=("q", "scale"), by_row=("x", "q", "scale"))
 
 

@@ -11,8 +11,9 @@ from swiglu_kit.ops.fused_swiglu import on_ascend as fused
 from . import Gradients, Operands, Saved, tiles
 
 _WRITTEN = ("y", "saved_gate", "saved_up")
-_DYNAMIC = Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN))
-_STATIC = Kernel(__package__, "forward_static", outputs=_WRITTEN, by_row=("x", *_WRITTEN))
+_MULTIPLIED = ("x", "w_gate", "w_up", "w_down")
+_DYNAMIC = Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=_MULTIPLIED)
+_STATIC = Kernel(__package__, "forward_static", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=_MULTIPLIED)
 _DOWN = Kernel(
     __package__, "backward_down", outputs=("d_hidden", "hidden"), by_row=("dy", "gate", "up", "d_hidden", "hidden")
 )

@@ -4,11 +4,15 @@ import contextlib
 import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from swiglu_kit.backends.ascend.tiles import VectorTiles
+
+MAX_ELEMENTS = 2**31 - 1  # of a tensor that PyPTO takes a view of
+MAX_MATMUL_WIDTH = 65535  # of a matmul operand's last axis
 
 
 @dataclass(frozen=True)
@@ -16,13 +20,14 @@ class Kernel:
     """A function in an operator folder's `kernels_pypto.py`. Call it with that function's arguments, by name.
 
     `by_row` names the tensors whose rows are independent of one another. An output that is not among them is a sum
-    over rows, which the kernel must cast to that output's own dtype.
+    over rows, which the kernel must cast to that output's own dtype. `multiplied` names the matmuls' operands.
     """
 
     package: str
     name: str
     outputs: tuple[str, ...]
     by_row: tuple[str, ...]
+    multiplied: tuple[str, ...] = ()
     chip: str = "910B"
 
     def function(self) -> Callable[..., None]:
@@ -31,6 +36,7 @@ class Kernel:
     def __call__(self, **arguments: Any) -> None:
         from swiglu_kit.backends.ascend import npu, simulator
 
+        step = self._most_rows(Launch(self, arguments))
         # PyPTO reads no strides.
         dense = {name: v.detach().contiguous() for name, v in arguments.items() if isinstance(v, torch.Tensor)}
         launch = Launch(self, arguments | dense)
@@ -38,13 +44,26 @@ class Kernel:
             _recordings[-1].launches.append(launch)
             if not _recordings[-1].compute:
                 return
-        if launch.device.type == "npu":
-            npu.run(launch)
-        else:
-            simulator.run(launch, every_pass=not _recordings)
+        run = npu.run if launch.device.type == "npu" else partial(simulator.run, every_pass=not _recordings)
+        launch.in_parts(step, run)
         for name in self.outputs:
             if name in dense and not arguments[name].is_contiguous():
                 arguments[name].copy_(dense[name])
+
+    def _most_rows(self, launch: "Launch") -> int:
+        """How many rows, in whole tiles, PyPTO takes in one launch. Refuses sizes that fewer rows would not mend."""
+        tile_m, widest = launch.tiles.tile_m, 1
+        for name, tensor in launch.tensors.items():
+            width = tensor.shape[1:].numel()
+            if name in self.multiplied and tensor.shape[-1] > MAX_MATMUL_WIDTH:
+                limit = f"a matmul's operand has at most {MAX_MATMUL_WIDTH} columns"
+            elif width * (tile_m if name in self.by_row else len(tensor)) > MAX_ELEMENTS:
+                limit = f"a tensor, or a tile of {tile_m} rows, has at most {MAX_ELEMENTS} elements"
+            else:
+                widest = max(widest, width if name in self.by_row else 1)
+                continue
+            raise ValueError(f"{name} is {list(tensor.shape)} as stored, but on Ascend {limit}; use backend='torch'")
+        return MAX_ELEMENTS // widest // tile_m * tile_m
 
 
 def as_stored(weight: torch.Tensor) -> tuple[torch.Tensor, bool]:
@@ -69,6 +88,24 @@ class Launch:
     @property
     def device(self) -> torch.device:
         return next(iter(self.tensors.values())).device
+
+    def in_parts(self, step: int, run: Callable[["Launch"], None]) -> None:
+        """Runs it `step` rows at a time. Each part's share of a sum stays in FP32, so the total is still cast once."""
+        kernel, tensors = self.kernel, self.tensors
+        by_row = [name for name in kernel.by_row if name in tensors]
+        rows = len(tensors[by_row[0]]) if by_row else 1
+        if rows <= step:
+            return run(self)
+        summed = [name for name in kernel.outputs if name in tensors and name not in by_row]
+        totals = {name: torch.zeros_like(tensors[name], dtype=torch.float32) for name in summed}
+        for start in range(0, rows, step):
+            part = {name: tensors[name][start : start + step] for name in by_row}
+            shares = {name: torch.full_like(total, torch.nan) for name, total in totals.items()}
+            run(Launch(kernel, self.arguments | part | shares))
+            for name, share in shares.items():
+                totals[name] += share
+        for name, total in totals.items():
+            tensors[name].copy_(total)
 
 
 @dataclass
