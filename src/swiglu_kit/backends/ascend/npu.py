@@ -7,6 +7,7 @@ import torch
 
 from swiglu_kit.backends.ascend.kernel import Kernel, Launch
 from swiglu_kit.backends.ascend.tiles import VectorTiles
+from swiglu_kit.errors import KernelError
 
 _FORMAT_ND = 2  # torch_npu's number for plain row-major storage
 
@@ -34,4 +35,10 @@ def run(launch: Launch) -> None:
             if name not in launch.kernel.outputs and torch_npu.get_npu_format(tensor) != _FORMAT_ND:
                 arguments[name] = torch_npu.npu_format_cast(tensor, _FORMAT_ND)
         compiled = _compiled(launch.kernel, launch.tiles, launch.device)
-        compiled(*in_order(launch.kernel.function(), arguments, launch.device))
+        ordered = in_order(launch.kernel.function(), arguments, launch.device)
+        try:
+            compiled(*ordered)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # PyPTO's own errors have no common type across versions
+            raise KernelError(f"kernel {launch.kernel.name} failed: {type(failure).__name__}: {failure}") from failure
