@@ -13,6 +13,10 @@ from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunabl
 class SummingTiles(ElementwiseTiles):
     steps: int = tunable(16, powers(1, 64), "row blocks per program when db is wanted; each writes a row of sums")
 
+    def broken_rule(self, itemsize: int) -> str | None:
+        # Threads would share elements, and one could overwrite dy with y before another has read it.
+        return "a block has fewer elements than threads" if self.block_m * self.block_n < 32 * self.warps else None
+
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
         # Long walks only where that leaves several waves of programs.

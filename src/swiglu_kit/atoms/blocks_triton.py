@@ -28,7 +28,7 @@ def store_block(
 @triton.jit
 def own_block(m: tensor, n: tensor, block_m: constexpr, block_n: constexpr) -> tuple[tensor, tensor, tensor]:
     """This program's rows, columns and mask, in a grid of one program for each block of [m, n]."""
-    blocks_n = tl.cdiv(n, block_n)
+    blocks_n = (n - 1) // block_n + 1  # tl.cdiv would overflow just below 2^31
     rows = (tl.program_id(0) // blocks_n).to(tl.int64) * block_m + tl.arange(0, block_m)
     columns = (tl.program_id(0) % blocks_n).to(tl.int64) * block_n + tl.arange(0, block_n)
     return rows, columns, (rows < m)[:, None] & (columns < n)[None, :]

@@ -18,6 +18,8 @@ def obstacle(device: torch.device) -> str | None:
         return f"it takes tensors on an NVIDIA GPU (or CPU tensors with TRITON_INTERPRET=1), but these are on {device}"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"it needs compute capability 8.0, which {torch.cuda.get_device_name(device)} lacks"
+    if torch.torch_version.TorchVersion(torch.__version__) < "2.9":
+        return f"it needs torch 2.9 or newer, not {torch.__version__}"
     import triton
 
     if torch.torch_version.TorchVersion(triton.__version__) < "3.6":
