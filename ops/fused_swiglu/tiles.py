@@ -6,7 +6,7 @@ from typing import Any
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 from swiglu_kit.backends.triton.tiles import WAVE, ElementwiseTiles, PersistentTiles, blocks
-from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunable
+from swiglu_kit.tiles import Shape, Tiles, TileTable, powers, tunable
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class WeightTiles(CubeTiles):
         return 4 * 4 * shape["k"] * shape["n"]  # a part and a total of each gradient in FP32
 
     def carried(self, shape: Shape, itemsize: int) -> Any:
-        tiles = replace(self, tile_m=min(self.tile_m, 2048 // itemsize))  # a tile's rows are this matmul's depth
+        tiles = replace(self, tile_m=2048 // itemsize)  # a tile's rows are this matmul's depth
         if shape["k"] * shape["n"] < 4 * chip.CUBE_CORES * self.l0_m * self.l0_n:
             return tiles
         # Two turns of the loop fill the cores even with large tasks.
@@ -81,8 +81,14 @@ class InputTiles(CubeTiles):
     def carried(self, shape: Shape, itemsize: int) -> Any:
         if self.shares(shape["n"], itemsize):
             return self
-        # Nothing stays in L1, and a task of several tiles would spill it.
-        return replace(self, tile_m=next_power(self.tile_m), l1_reuse=1, cube_nbuffer=1)
+        # Short row tiles waste little on a tail, and square vector tiles each wait for one cube tile of each product.
+        tile_m = 256 if shape["m"] > 1024 else 128
+        group = self.per_task(2 * self.count(shape["m"], shape["k"]), shape["n"])
+        tiles = replace(self, tile_m=tile_m, vec_m=128, vec_n=128, vec_nbuffer=min(group, 4), merge_any=True)
+        half = replace(tiles, l1_k=self.l1_k // 2, l1_reuse=group, cube_nbuffer=1)
+        if half.streams(shape["n"], itemsize):
+            return half
+        return replace(tiles, l1_reuse=1, cube_nbuffer=group)  # nothing stays in L1, but loads overlap matmuls
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)

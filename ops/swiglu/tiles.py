@@ -1,15 +1,24 @@
 """Tile settings. The tuned values are in tiles.json."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
+from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import VectorTiles
 from swiglu_kit.backends.triton.tiles import ElementwiseTiles
-from swiglu_kit.tiles import Tiles, TileTable
+from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power
 
 
 @dataclass(frozen=True)
 class RowTiles(VectorTiles):
     columns = "n"
+
+    def carried(self, shape: Shape, itemsize: int) -> Any:
+        # With few rows, smaller tasks reach more of the cores.
+        tiles = self.fitted(shape, itemsize)
+        count = math.ceil(shape["m"] / tiles.vec_m) * math.ceil(shape["n"] / tiles.vec_n)
+        return replace(self, vec_nbuffer=min(self.vec_nbuffer, next_power(math.ceil(count / chip.VECTOR_CORES))))
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", RowTiles)

@@ -1,5 +1,6 @@
 """The settings that PyPTO kernels share, and the buffer budgets that bound them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ _MERGES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _ROWS = (*powers(16, 256), 384, 512, 768, *powers(1024, 8192))
 WORKSPACE_BYTES = 1 << 30
 _SPARE_ITERATIONS = 24  # for tails, and the small loops before and after
+_START_DEPTH = 1200  # starting a cube task costs as much as this much depth of one tile
 _ROOMY = chip.UB_BYTES // (6 * 4)  # elements of a tile that fits UB six times in FP32
 _REDUCIBLE = 14 * 1024  # elements of a tile that fits UB three times in FP32, beside a row reduction's scratch
 
@@ -94,6 +96,21 @@ class CubeTiles(VectorTiles):
     def shares(self, depth: int, itemsize: int, rows: int | None = None) -> bool:
         """Whether L1 holds `rows` of the left operand and a tile of the right, at full depth. Else reuse spills."""
         return ((rows or self.l0_m) + self.l0_n) * depth * itemsize <= chip.L1_BYTES
+
+    def streams(self, depth: int, itemsize: int) -> bool:
+        """Whether L1 holds a tile of the left operand at full depth, beside one load of the right."""
+        return (self.l0_m * depth + self.l0_n * self.l1_k) * itemsize <= chip.L1_BYTES
+
+    def count(self, rows: int, columns: int) -> int:
+        """Cube tiles in a product of this size."""
+        return math.ceil(rows / self.l0_m) * math.ceil(columns / self.l0_n)
+
+    @staticmethod
+    def per_task(count: int, depth: int) -> int:
+        """Cube tiles for each task. Larger tasks start less often, but leave more cores idle in the last wave."""
+        per_core = count / chip.CUBE_CORES
+        balanced = math.sqrt(2 * per_core * _START_DEPTH / depth)  # minimises the starts plus half a task
+        return 1 << round(math.log2(max(1, min(balanced, per_core, 8))))
 
     def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
         # The cost model charges no buffer stalls, so a tile that cannot be double-buffered would look too good.
