@@ -32,6 +32,13 @@ def test_a_sweep_covers_every_factor(cases):
     assert min(rows) <= 16 and 4096 < max(rows) <= 32768 and sum(17 <= m <= 512 for m in rows) >= 15
 
 
+def test_the_simulator_gets_narrowed_weights_and_says_so():
+    points = sweep.plan([cases_of("fused_swiglu")], "ascend", CPU, 30, seed=1)
+    widths = {point.sizes: (point.shape["k"], point.shape["n"]) for point in points}
+    assert widths["Qwen3-0.6B"] == (1024, 3072) and widths["Qwen3-8B, narrowed"] == (2048, 1536)
+    assert all(point.shape["k"] * point.shape["n"] * 4 <= 17e6 for point in points)
+
+
 @pytest.mark.parametrize("layout", ["weight.T", "[K, N]"])
 def test_a_case_has_the_layout_and_routing_that_it_names(layout):
     shape = {"e": 4, "m": 50, "k": 64, "n": 128}

@@ -1,6 +1,7 @@
 """Times operators against their best peer on many cases that nobody tuned for, through every interface."""
 
 import functools
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from swiglu_kit.tools.trial import Trial
 
 _ROUNDS = 11
 _MOST_FLOPS = {"accelerator": 5e12, "simulator": 6e10, "cpu": 6e9}  # to keep a case to seconds
+_SIMULATED_WEIGHT_BYTES = 17e6  # PyPTO unrolls every cube tile of a loop iteration: larger weights compile for minutes
 FEW_TOKENS = 32  # per expert
 
 
@@ -45,11 +47,12 @@ def _interfaces(cases: Cases, backend: str, device: torch.device) -> list[str]:
 
 def plan(selected: Sequence[Cases], backend: str, device: torch.device, count: int, seed: int) -> list[Point]:
     place = "accelerator" if device.type != "cpu" else "simulator" if backend == "ascend" else "cpu"
+    weights = _SIMULATED_WEIGHT_BYTES if place == "simulator" else math.inf
     found = [
         point
         for cases in selected
         if (interfaces := _interfaces(cases, backend, device))
-        for point in points(cases, interfaces, count, seed, _MOST_FLOPS[place])
+        for point in points(cases, interfaces, count, seed, _MOST_FLOPS[place], weights)
     ]
     if not found:
         raise ValueError(f"on the {backend} backend, none of these operators has a peer to be swept against")

@@ -38,7 +38,7 @@ _DRAWN_BANDS = (*TOKEN_BANDS, (17, 512))  # the awkward middle gets half of the 
 class Point:
     cases: Cases
     pass_: str
-    sizes: str  # a model's name, "random" or "unaligned"
+    sizes: str  # a model's name (", narrowed" if its widths were cut), "random" or "unaligned"
     shape: Shape
     dtype: torch.dtype
     layout: str  # "weight.T" or "[K, N]"
@@ -97,7 +97,17 @@ def _suits(cases: Cases, sizes: str) -> bool:
     return True
 
 
-def points(cases: Cases, interfaces: Sequence[str], count: int, seed: int, most_flops: float) -> Iterator[Point]:
+def _narrowed(cases: Cases, shape: Shape, most_weight_bytes: float) -> Shape:
+    """The largest width is halved until the weights fit. They are nearly all that a call on one row reads."""
+    while cases.work({**shape, "m": 1}, "forward", 2).bytes > most_weight_bytes:
+        widest = max((name for name in shape if name != "m"), key=shape.__getitem__)
+        shape = {**shape, widest: shape[widest] // 2 // cases.size_step * cases.size_step}
+    return shape
+
+
+def points(
+    cases: Cases, interfaces: Sequence[str], count: int, seed: int, most_flops: float, most_weight_bytes: float
+) -> Iterator[Point]:
     """Token counts are halved until a forward pass has at most `most_flops`, or a hundredth as many bytes."""
     if cases.from_model is None:
         raise ValueError(f"{cases.name} cannot be swept, since its cases have no `from_model`")
@@ -110,7 +120,10 @@ def points(cases: Cases, interfaces: Sequence[str], count: int, seed: int, most_
     for _ in range(count):
         kind, interface, layout = next(kinds), next(ways), next(layouts)
         sizes = next(models) if kind == "model" else kind
-        shape = {**cases.reference, **_widths(cases, sizes, draw), "m": _log_uniform(*next(bands), draw)}
+        drawn = {**cases.reference, **_widths(cases, sizes, draw), "m": _log_uniform(*next(bands), draw)}
+        shape = dict(_narrowed(cases, drawn, most_weight_bytes))
+        if shape != drawn and kind == "model":
+            sizes += ", narrowed"
         while shape["m"] > 1 and max((work := cases.work(shape, "forward", 2)).flops, 100 * work.bytes) > most_flops:
             shape["m"] //= 2
         pass_ = "backward" if interface == "autograd" else "forward"
