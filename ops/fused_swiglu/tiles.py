@@ -39,6 +39,12 @@ class RecomputingTiles(PersistentTiles):
         return replace(super().by_rule(shape), store_stages=1)  # dy's block takes the room of a store buffer
 
 
+def _square(tiles: CubeTiles, tile_m: int, vec_nbuffer: int) -> CubeTiles:
+    """For deep products: short row tiles waste little on a tail, and a square vector tile waits for two cube tiles."""
+    unshared = replace(tiles, tile_m=tile_m, l1_reuse=1, cube_nbuffer=1)
+    return replace(unshared, vec_m=128, vec_n=128, vec_nbuffer=vec_nbuffer, merge_any=True)
+
+
 @dataclass(frozen=True)
 class ForwardTiles(CubeTiles):
     columns = "n"
@@ -47,13 +53,18 @@ class ForwardTiles(CubeTiles):
         return 2 * 4 * self.tile_m * shape["n"]  # gate and up in FP32
 
     def carried(self, shape: Shape, itemsize: int) -> Any:
-        if self.shares(shape["k"], itemsize, rows=self.tile_m):
+        m, k, n = shape["m"], shape["k"], shape["n"]
+        if self.shares(k + 1, itemsize, rows=self.tile_m):  # a full L1 has no room for the bias
             return self
-        # The rows of x cannot stay in L1, so tall tiles stream them past the weights, if those can.
-        tall = replace(self, tile_m=min(max(shape["m"] // 4, 128), 1024), cube_nbuffer=1)
-        if self.shares(shape["k"], itemsize):
-            return replace(tall, l1_k=1024, l1_reuse=min(self.l1_reuse, 4))
-        return replace(tall, l1_k=512, l1_reuse=2) if shape["m"] > 512 else replace(tall, l1_k=1024, l1_reuse=1)
+        if m > 2048 and self.shares(k, itemsize):  # tall tiles stream x past the weights
+            return replace(self, tile_m=1024, l1_k=1024, l1_reuse=min(self.l1_reuse, 4), cube_nbuffer=1)
+        tiles = _square(self, 128, vec_nbuffer=2 if m * n > chip.VECTOR_CORES * 128 * 128 else 1)
+        group = tiles.per_task(m, n, k)
+        if l1_k := tiles.streamed(k, itemsize, min(max(m, 16), 128), spare=4 * self.l0_n):
+            return replace(tiles, l1_k=l1_k, l1_reuse=group)
+        if m > 1024:  # nothing stays in L1, but four tiles share some of their loads
+            return replace(tiles, tile_m=256, l1_k=512, l1_reuse=2)
+        return replace(tiles, l1_k=896 if m > 64 else 1024, cube_nbuffer=group)
 
 
 @dataclass(frozen=True)
@@ -81,14 +92,12 @@ class InputTiles(CubeTiles):
     def carried(self, shape: Shape, itemsize: int) -> Any:
         if self.shares(shape["n"], itemsize):
             return self
-        # Short row tiles waste little on a tail, and square vector tiles each wait for one cube tile of each product.
-        tile_m = 256 if shape["m"] > 1024 else 128
-        group = self.per_task(2 * self.count(shape["m"], shape["k"]), shape["n"])
-        tiles = replace(self, tile_m=tile_m, vec_m=128, vec_n=128, vec_nbuffer=min(group, 4), merge_any=True)
-        half = replace(tiles, l1_k=self.l1_k // 2, l1_reuse=group, cube_nbuffer=1)
-        if half.streams(shape["n"], itemsize):
-            return half
-        return replace(tiles, l1_reuse=1, cube_nbuffer=group)  # nothing stays in L1, but loads overlap matmuls
+        tiles = _square(self, 256 if shape["m"] > 1024 else 128, vec_nbuffer=1)
+        group = tiles.per_task(shape["m"], shape["k"], shape["n"])
+        tiles = replace(tiles, vec_nbuffer=min(group, 4))
+        if l1_k := tiles.streamed(shape["n"], itemsize, min(max(shape["m"], 16), 128)):
+            return replace(tiles, l1_k=l1_k, l1_reuse=group)
+        return replace(tiles, cube_nbuffer=group)  # nothing stays in L1, but one tile's loads overlap another's matmuls
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)

@@ -97,20 +97,27 @@ class CubeTiles(VectorTiles):
         """Whether L1 holds `rows` of the left operand and a tile of the right, at full depth. Else reuse spills."""
         return ((rows or self.l0_m) + self.l0_n) * depth * itemsize <= chip.L1_BYTES
 
-    def streams(self, depth: int, itemsize: int) -> bool:
-        """Whether L1 holds a tile of the left operand at full depth, beside one load of the right."""
-        return (self.l0_m * depth + self.l0_n * self.l1_k) * itemsize <= chip.L1_BYTES
+    def streamed(self, depth: int, itemsize: int, rows: int, spare: int = 0) -> int | None:
+        """An `l1_k` for 16 bits whose few, even loads fit L1 beside `rows` at full depth and `spare` bytes, if any."""
+        step = 2 * self.l0_k * self.l0_n  # bytes
+        room = min(8, (chip.L1_BYTES - rows * depth * itemsize - spare) // step)
+        if room < 3:  # so many short loads cost more than reuse saves
+            return None
+        steps = math.ceil(depth * self.l0_n * itemsize / step)
+        return math.ceil(steps / math.ceil(steps / room)) * self.l0_k
 
-    def count(self, rows: int, columns: int) -> int:
-        """Cube tiles in a product of this size."""
-        return math.ceil(rows / self.l0_m) * math.ceil(columns / self.l0_n)
+    def per_task(self, m: int, columns: int, depth: int) -> int:
+        """Cube tiles per task, for two products. Larger tasks start less often, but can leave a wave half empty."""
+        count = 2 * math.ceil(self.tile_m / self.l0_m) * math.ceil(columns / self.l0_n)
+        most = math.ceil(m / self.tile_m)
+        # The settings serve every row count from half of m up, and m itself, a power of two, most often.
+        served = [*range(most // 2 + 1, most + 1), *[most] * (most // 4)]
 
-    @staticmethod
-    def per_task(count: int, depth: int) -> int:
-        """Cube tiles for each task. Larger tasks start less often, but leave more cores idle in the last wave."""
-        per_core = count / chip.CUBE_CORES
-        balanced = math.sqrt(2 * per_core * _START_DEPTH / depth)  # minimises the starts plus half a task
-        return 1 << round(math.log2(max(1, min(balanced, per_core, 8))))
+        def time(size: int) -> int:
+            tasks = (iterations * math.ceil(count / size) for iterations in served)
+            return sum(math.ceil(each / chip.CUBE_CORES) for each in tasks) * (size * depth + _START_DEPTH)
+
+        return min((1, 2, 3, 4, 6, 8), key=time)
 
     def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
         # The cost model charges no buffer stalls, so a tile that cannot be double-buffered would look too good.
