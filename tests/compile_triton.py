@@ -49,11 +49,13 @@ triton.runtime.driver.set_active(Target())
 JITFunction.run = compile_only
 launch._card = lambda device: launch.Card(108, SHARED_BYTES, CAPABILITY)
 backends.obstacle = lambda backend, device: None
+done = set()
 for name in kernel_registry.names():
     cases = kernel_registry.get_op(name).cases
     launch_all(cases)
     for table in cases.tables if sys.argv[3:] else ():
-        if table.backend == "triton" and issubclass(table.kind, MatmulTiles):
+        if table.backend == "triton" and issubclass(table.kind, MatmulTiles) and table not in done:
+            done.add(table)
             chosen = {table.choose(2, m=m, k=4096, n=2048) for m in (16, 256, 8192)}
             for tiles in chosen:
                 with table.forced(tiles):

@@ -121,6 +121,7 @@ def test_one_operators_figures_never_go_into_anothers_design():
         swiglu(*SILU, "torch")
     before = Path("DESIGN.md").read_bytes()
     assert "is not about swiglu; choose a file with -o" in swiglu("design", "swiglu", status=2).stderr
+    assert "is not about swiglu" in swiglu("design", "swiglu", "-o", "DESIGN.md", status=2).stderr
     assert Path("DESIGN.md").read_bytes() == before
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from swiglu_kit import peers
 from swiglu_kit.cases import Baseline, Cases, Random, Variant, Work
 from swiglu_kit.golden import swiglu_mlp as golden
+from swiglu_kit.ops.fused_swiglu import tiles as fused_tiles
 from swiglu_kit.ops.fused_swiglu.cases import FUSED_SWIGLU
 from swiglu_kit.tiles import Shape
 from swiglu_kit.tolerances import Comparison, Verdict, difference, l2_within, largest
@@ -98,7 +99,7 @@ SWIGLU_MLP = Cases(
     ],
     eager=_eager,
     peers=_peers,
-    tables=tiles.TABLES,
+    tables=(*tiles.TABLES, *fused_tiles.TABLES),
     baselines=[Baseline("forward", _batch(1), 228.7), Baseline("forward", _batch(16), 229.8)],
 )
 

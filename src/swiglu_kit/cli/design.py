@@ -42,11 +42,9 @@ def design(
         check_writable(path)
         start = (own.read_bytes() if own.exists() else b"") or design_file.blank(cases.name)
         before = design_file.current(path, start)
-        if (
-            not (cases.folder or output)
-            and before != start
-            and design_sections.subject(cases.name).encode() not in before
-        ):
+        # A file that was asked for by name may be any page, but not one with another operator's figures.
+        guarded = not cases.folder and (not output or design_sections.has_subject(before))
+        if guarded and before != start and design_sections.subject(cases.name).encode() not in before:
             options.refuse(f"{path} is here already, and is not about {cases.name}; choose a file with -o")
         sizes = options.timed_shapes(cases, changes, backend, device, model)[0]
         trial = Trial(cases, sizes, backend, device, element)

@@ -1,6 +1,7 @@
 """The generated sections of a DESIGN.md, in Markdown."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -129,6 +130,10 @@ def _times(trial: Trial, rows: list[Row]) -> list[str]:
 def subject(name: str) -> str:
     """How the generated sections name their operator."""
     return f"For {text(name)} at "
+
+
+def has_subject(page: bytes) -> bool:
+    return re.search(rb"-->\s*For .+ at `?\w+=\d", page) is not None
 
 
 def sections(trial: Trial, found: Findings, host: str) -> dict[str, str]:
