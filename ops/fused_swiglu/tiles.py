@@ -6,7 +6,7 @@ from typing import Any
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 from swiglu_kit.backends.triton.tiles import WAVE, ElementwiseTiles, PersistentTiles, blocks
-from swiglu_kit.tiles import Shape, Tiles, TileTable, powers, tunable
+from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunable
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class ForwardTiles(CubeTiles):
         if self.shares(k + 1, itemsize, rows=self.tile_m):  # a full L1 has no room for the bias
             return self
         if m > 2048 and self.shares(k, itemsize):  # tall tiles stream x past the weights
-            return replace(self, tile_m=1024, l1_k=1024, l1_reuse=min(self.l1_reuse, 4), cube_nbuffer=1)
+            return replace(self, tile_m=1024, l1_k=1024, l1_reuse=4, cube_nbuffer=1, vec_nbuffer=4)
         tiles = _square(self, 128, vec_nbuffer=2 if m * n > chip.VECTOR_CORES * 128 * 128 else 1)
         group = tiles.per_task(m, n, k)
         if l1_k := tiles.streamed(k, itemsize, min(max(m, 16), 128), spare=4 * self.l0_n):
@@ -76,10 +76,17 @@ class WeightTiles(CubeTiles):
 
     def carried(self, shape: Shape, itemsize: int) -> Any:
         tiles = replace(self, tile_m=2048 // itemsize)  # a tile's rows are this matmul's depth
+        if self.cube_nbuffer > 1:  # the entry's tile was too deep for reuse, and this one is not
+            tiles = replace(tiles, l1_reuse=12, cube_nbuffer=1)
         if shape["k"] * shape["n"] < 4 * chip.CUBE_CORES * self.l0_m * self.l0_n:
             return tiles
         # Two turns of the loop fill the cores even with large tasks.
         return replace(tiles, l1_reuse=16, vec_m=128, vec_n=128, vec_nbuffer=4, merge_any=True)
+
+    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+        # One tile of all the rows shares no loads, but leaves the vector cores no partial sums to add.
+        whole = replace(self, tile_m=next_power(shape["m"]), l1_reuse=1, cube_nbuffer=3)
+        return ([whole] if shape["m"] <= 4096 else []) + super().leads(shape, itemsize)
 
 
 @dataclass(frozen=True)

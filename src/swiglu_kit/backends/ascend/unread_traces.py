@@ -1,4 +1,4 @@
-"""Stops PyPTO 0.2.0's cost model from writing two traces for viewers, which take most of a long job's memory.
+"""Stops PyPTO 0.2.0's cost model from writing two traces for viewers, which take over a third of a long job's memory.
 
 No setting turns them off. They are written after the simulation has ended, so no time depends on them.
 """
