@@ -98,7 +98,7 @@ def test_at_07_marks_the_settings_that_are_tunable():
     assert set(re.findall(r"\w+", " ".join(rows))) == tunable
 
 
-@pages("docs/api.md", "docs/quantised.md")
+@pages("README.md", "docs/api.md", "docs/quantised.md")
 def test_the_examples_run(page):
     blocks = code_blocks(page)
     assert blocks
