@@ -61,6 +61,8 @@ class ForwardTiles(CubeTiles):
         tiles = _square(self, 128, vec_nbuffer=2 if m * n > chip.VECTOR_CORES * 128 * 128 else 1)
         group = tiles.per_task(m, n, k)
         if l1_k := tiles.streamed(k, itemsize, min(max(m, 16), 128), spare=4 * self.l0_n):
+            if m > 8192:  # among so many waves, a half-empty last one costs less than small tasks' starts
+                return replace(tiles, l1_k=l1_k, l1_reuse=16, vec_nbuffer=4)
             return replace(tiles, l1_k=l1_k, l1_reuse=group)
         if m > 1024:  # nothing stays in L1, but four tiles share some of their loads
             return replace(tiles, tile_m=256, l1_k=512, l1_reuse=2)
