@@ -52,7 +52,10 @@ def host_target(backend):
 @pytest.fixture(params=backends.NAMES)
 def target(request):
     """Each backend in turn. Narrow it with `@pytest.mark.parametrize("target", [...], indirect=True)`."""
-    return host_target(request.param)
+    chosen = host_target(request.param)
+    yield chosen
+    if chosen.device.type != "cpu":  # pytest's other workers share the device
+        torch.get_device_module(chosen.device).empty_cache()
 
 
 @pytest.fixture

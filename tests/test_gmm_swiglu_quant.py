@@ -183,9 +183,9 @@ def test_one_cuda_graph_serves_every_routing(accelerator, shape, backend):
 
 @on_gpu
 @pytest.mark.parametrize("m", [64, 256 * 130], ids=["few", "many"])
-def test_256_experts_past_2_to_the_31(accelerator, m):
+def test_256_experts_past_2_to_the_31(whole_device, m):
     e, k, n = 256, 4096, 2112
-    trial = accelerator.trial(CASES, {"e": 2, "m": m, "k": k, "n": n})
+    trial = whole_device.trial(CASES, {"e": 2, "m": m, "k": k, "n": n})
     weight = torch.zeros(e, n, k, dtype=torch.uint8, device=trial.device).transpose(1, 2)
     weight_scale = weight.new_zeros(e, k // 64, n, 2)
     weight[-2:], weight_scale[-2:] = trial.arguments["weight"].view(torch.uint8), trial.arguments["weight_scale"]
