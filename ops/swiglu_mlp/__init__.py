@@ -68,10 +68,7 @@ def _compute(
     kernels, operands = backends.load(__name__, backend, x.device), Operands(x, w_gate, w_up, b_gate, b_up)
     y, gate, up = _allocate(*operands, w_down, b_down, save)
     if y.numel():
-        # Only PyPTO has a kernel for each variant.
-        static = variant == "B" and backends.choose(backend, x.device) == "ascend"
-        forward = kernels.forward_static if static else kernels.forward
-        forward(operands, w_down, b_down, y, (gate, up) if save else None, limit)
+        kernels.forward(operands, w_down, b_down, y, (gate, up) if save else None, variant, limit)
     return y, gate, up
 
 

@@ -23,19 +23,19 @@ def _shape(x: Tensor, w_down: Tensor) -> dict[str, int]:
     return {"m": x.shape[0], "h": x.shape[1], "i": w_down.shape[0]}
 
 
-def _forward(
-    kernel: Kernel,
+def forward(
     operands: Operands,
     w_down: Tensor,
     b_down: Tensor | None,
     y: Tensor,
     saved: Saved | None,
+    variant: str,
     limit: float | None,
 ) -> None:
     x, w_gate, w_up, b_gate, b_up = operands
     weights, transposed = zip(*map(as_stored, (w_gate, w_up, w_down)), strict=True)
     biases = [None if bias is None else bias[None] for bias in (b_gate, b_up, b_down)]
-    kernel(
+    (_DYNAMIC if variant == "A" else _STATIC)(
         x=x,
         **dict(zip(("w_gate", "w_up", "w_down", "b_gate", "b_up", "b_down"), (*weights, *biases), strict=True)),
         **dict(zip(_WRITTEN, (y, *(saved or (None, None))), strict=True)),
@@ -45,10 +45,6 @@ def _forward(
         save=saved is not None,
         limit=limit,
     )
-
-
-forward = functools.partial(_forward, _DYNAMIC)
-forward_static = functools.partial(_forward, _STATIC)
 
 
 def backward(

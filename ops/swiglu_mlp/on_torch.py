@@ -18,7 +18,13 @@ def _hidden(operands: Operands, saved: Saved | None, limit: float | None) -> Ten
 
 
 def forward(
-    operands: Operands, w_down: Tensor, b_down: Tensor | None, y: Tensor, saved: Saved | None, limit: float | None
+    operands: Operands,
+    w_down: Tensor,
+    b_down: Tensor | None,
+    y: Tensor,
+    saved: Saved | None,
+    variant: str,
+    limit: float | None,
 ) -> None:
     with torch.autocast(y.device.type, enabled=False):
         y.copy_(project(_hidden(operands, saved, limit), w_down, b_down))

@@ -16,13 +16,19 @@ from . import Gradients, Operands, Saved, tiles
 
 
 @replayed
-@compiled_ahead(lambda operands, w_down, b_down, y, saved, limit: (operands.x, y, saved))
+@compiled_ahead(lambda operands, w_down, b_down, y, saved, *_: (operands.x, y, saved))
 def forward(
-    operands: Operands, w_down: Tensor, b_down: Tensor | None, y: Tensor, saved: Saved | None, limit: float | None
+    operands: Operands,
+    w_down: Tensor,
+    b_down: Tensor | None,
+    y: Tensor,
+    saved: Saved | None,
+    variant: str,
+    limit: float | None,
 ) -> None:
     m, (i, n) = len(y), w_down.shape
     hidden = padded(y, (m, i))
-    fused.forward(operands, hidden, saved, "A", limit)
+    fused.forward(operands, hidden, saved, variant, limit)
     if m <= tiles.DECODE_ROWS:
         add_splits(partial_sums(tiles.TRITON_DOWN.choose(y.itemsize, m=m, k=i, n=n), hidden, w_down), b_down, y)
     else:
