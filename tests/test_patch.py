@@ -1,8 +1,10 @@
 """What users do to an MLP, before and after `patch`. Ours, `SwiGLUMLP`, has to bear the same."""
 
 import copy
+import functools
 import inspect
 import pickle
+import runpy
 
 import pytest
 import torch
@@ -152,6 +154,14 @@ def test_a_forward_replaced_on_its_class_afterwards_is_called(original, x, kind,
     monkeypatch.setattr(kind, "forward", lambda self, x: forward(self, x) / 2)
     assert_same(module, original, x, runs)
     assert_same(copy.deepcopy(module), original, x, runs)
+
+
+def test_a_linear_forward_replaced_before_our_import_is_called(original, x, monkeypatch):
+    forward = nn.Linear.forward
+    monkeypatch.setattr(nn.Linear, "forward", functools.wraps(forward)(lambda self, x: forward(self, x) / 2))
+    module = runpy.run_path(inspect.getfile(SwiGLUMLP))["SwiGLUMLP"](16, 40, bias=True, backend="torch")
+    module.load_state_dict(original.state_dict())
+    assert_same(module, original, x, runs="swiglu")
 
 
 def test_its_own_forward_left_on_the_instance(original, x):
