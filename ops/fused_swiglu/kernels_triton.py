@@ -14,7 +14,6 @@ from swiglu_kit.atoms.blocks_triton import (
     grouped_block,
     load_block,
     load_column,
-    load_weights,
     store_block,
     store_transposed,
 )
@@ -50,10 +49,8 @@ def _project(
         up = tl.zeros((block_n, block_m), tl.float32)
         for depth in range(0, k, block_k):
             tokens = x.load([row, depth]).T
-            gate_weights = load_weights(w_gate, depth, column, k, n, k_major)
-            up_weights = load_weights(w_up, depth, column, k, n, k_major)
-            gate = add_product(gate, gate_weights, tokens, k_major, precision)
-            up = add_product(up, up_weights, tokens, k_major, precision)
+            gate = add_product(gate, w_gate, tokens, depth, column, k_major, precision)
+            up = add_product(up, w_up, tokens, depth, column, k_major, precision)
     else:
         both = tl.zeros((block_m, 2 * block_n), tl.float32)
         for depth in range(0, k, block_k):

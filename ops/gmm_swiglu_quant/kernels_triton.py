@@ -25,17 +25,6 @@ def _reordered(block: tensor) -> tensor:
 
 
 @triton.jit
-def _dealt(block: tensor, back: constexpr) -> tensor:
-    """Reorders rows so that those which a thread feeds to a dot are neighbours in a [K, N] weight, or undoes that."""
-    rows: constexpr = block.shape[0]
-    width: constexpr = block.shape[1]
-    if back:
-        return block.reshape(rows // 64, 4, 2, 8, width).permute(1, 3, 0, 2, 4).reshape(rows, width)
-    else:
-        return block.reshape(4, 8, rows // 64, 2, width).permute(2, 0, 3, 1, 4).reshape(rows, width)
-
-
-@triton.jit
 def decode_tokens(
     x: tensor,
     x_strides: tl.tuple,
@@ -95,8 +84,7 @@ def _weights(
         block = codes.load([expert, depth, 0, column]).reshape(pairs * 64, rows).T
     scale = scales.load([expert, depth // 64, 0, 2 * column]).reshape(pairs, rows, 2).permute(1, 0, 2)
     scale = decode_e8m0(scale).to(dtype).reshape(rows, 2 * pairs, 1).broadcast_to(rows, 2 * pairs, 32)
-    weights = decode_e4m3(_reordered(block), capability).to(dtype) * scale.reshape(rows, pairs * 64)
-    return weights if k_major else _dealt(weights, False)
+    return decode_e4m3(_reordered(block), capability).to(dtype) * scale.reshape(rows, pairs * 64)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -144,8 +132,6 @@ def grouped_swiglu(
             tokens = x.load([row, depth]).T
             weights = _weights(weight, weight_scale, expert, depth, column, x.dtype, k_major, capability)
             both = settled(tl.dot(weights, tokens, both))
-        if not k_major:
-            both = _dealt(both, True)
         gate, up = both.reshape(2, block_n, block_m).permute(1, 2, 0).split()
         rows, columns = row + tl.arange(0, block_m), column + tl.arange(0, block_n)
         mask = (rows < end)[:, None] & (columns < n)[None, :]

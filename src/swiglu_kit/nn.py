@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import linear
 
 from swiglu_kit import arguments, backends
 from swiglu_kit.ops.swiglu import swiglu
@@ -29,7 +30,8 @@ class Wiring(NamedTuple):
 
 
 _LLAMA = Wiring(("gate_proj", "up_proj"), "down_proj")
-_LINEAR_FORWARD = nn.Linear.forward  # some adapter libraries replace it
+# Some adapter libraries replace it, before this import or after.
+_LINEAR_FORWARD = nn.Linear.forward if getattr(nn.Linear.forward, "__globals__", None) is vars(linear) else None
 
 
 class SwiGLUMLP(nn.Module):

@@ -56,29 +56,17 @@ def settled(accumulator: tensor) -> tensor:
 
 
 @triton.jit
-def _load_tile(matrix: tensor, row: tensor, column: tensor, height: tensor, width: tensor) -> tensor:
-    """A block of a [height, width] matrix, zero past its edges, through a descriptor or a `launch.Unaligned`."""
-    if isinstance(matrix, tl.tensor_descriptor):
-        return matrix.load([row, column])
-    else:
-        # Written as multiples of the unit, the stride and the width let the compiler widen its loads to that.
-        stride, width = matrix.units * matrix.unit, width // matrix.unit * matrix.unit
-        rows, columns = tl.arange(0, matrix.block_rows)[:, None], tl.arange(0, matrix.block_columns)[None, :]
-        corner = matrix.base + (row.to(tl.int64) * stride + column)
-        return tl.load(corner + (rows * stride + columns), (rows < height - row) & (columns < width - column), 0)
-
-
-@triton.jit
-def load_weights(weight: tensor, depth: tensor, column: tensor, k: tensor, n: tensor, k_major: constexpr) -> tensor:
-    """A [block_n, block_k] block of a weight, which is stored as [N, K] if `k_major` and else as [K, N]."""
-    return _load_tile(weight, column, depth, n, k) if k_major else _load_tile(weight, depth, column, k, n).T
-
-
-@triton.jit
 def add_product(
-    accumulator: tensor, weights: tensor, tokens: tensor, k_major: constexpr, precision: constexpr
+    accumulator: tensor,
+    weight: tensor,
+    tokens: tensor,
+    depth: tensor,
+    column: tensor,
+    k_major: constexpr,
+    precision: constexpr,
 ) -> tensor:
-    """Adds [block_n, block_k] weights times [block_k, block_m] tokens."""
+    """Adds [block_n, block_k] weights times [block_k, block_m] tokens. The descriptor is of [N, K] if `k_major`."""
+    weights = weight.load([column, depth]) if k_major else weight.load([depth, column]).T
     accumulator = tl.dot(weights, tokens, accumulator, input_precision=precision, out_dtype=accumulator.dtype)
     if not k_major and weights.dtype.primitive_bitwidth != 16:  # the matrix unit transposes only 16-bit operands
         accumulator = settled(accumulator)

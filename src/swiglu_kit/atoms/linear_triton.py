@@ -9,7 +9,6 @@ from swiglu_kit.atoms.blocks_triton import (
     await_previous,
     grouped_block,
     load_column,
-    load_weights,
     store_block,
 )
 
@@ -43,8 +42,7 @@ def linear(
     await_previous(chained)
     block = tl.zeros((block_n, block_m), tl.int32 if x.dtype == tl.int8 else tl.float32)
     for depth in range(start, tl.minimum(start + share, k), block_k):
-        weights = load_weights(weight, depth, j * block_n, k, n, k_major)
-        block = add_product(block, weights, x.load([i * block_m, depth]).T, k_major, precision)
+        block = add_product(block, weight, x.load([i * block_m, depth]).T, depth, j * block_n, k_major, precision)
     result = block
     if x_scale is not None:
         result = block.to(tl.float32) * load_column(x_scale, rows, m).T * load_column(weight_scale, columns, n)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from swiglu_kit import outputs
@@ -117,38 +116,13 @@ def descriptor(tensor: Tensor | None, *block: int) -> TensorDescriptor | None:
     return None if tensor is None else TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), list(block))
 
 
-class Unaligned(NamedTuple):
-    """Stands in for a descriptor of a row-major matrix that none can address. Its loads are narrow."""
-
-    base: Tensor
-    units: int  # in a row's stride
-    unit: constexpr  # elements in one load
-    block_rows: constexpr
-    block_columns: constexpr
-
-
-FORCE = [None]
-
-
-def _readable(matrix: Tensor, block: tuple[int, int], in_place: bool) -> TensorDescriptor | Unaligned | None:
-    stride, column_stride = matrix.stride()
-    if FORCE[0] or (in_place and column_stride == 1 and stride * block[0] < 1 << 30 and not describable(matrix)):
-        unit = math.gcd(stride, matrix.shape[1], _ALIGNMENT // matrix.itemsize)
-        return Unaligned(matrix, stride // unit, *map(constexpr, (unit, *block)))
-    return descriptor(row_major(matrix), *block)
-
-
-def weight_descriptors(
-    weights: Sequence[Tensor], block_k: int, block_n: int, in_place: bool = False
-) -> tuple[list[Any], bool]:
-    """For [K, N] weights in either order, and whether that is K-major, as [N, K].
-
-    Unaligned weights are copied, unless they are to be read so few times that `in_place` is faster.
-    """
-    depth_stride, column_stride = weights[0].stride()
+def weight_descriptors(weights: Sequence[Tensor], block_k: int, block_n: int) -> tuple[list[Any], bool]:
+    """For [..., K, N] weights, read in place in either order, and whether that is K-major, as [..., N, K]."""
+    *stack, depth_stride, column_stride = weights[0].stride()
+    one_each = [1] * len(stack)
     if depth_stride == 1 and column_stride != 1:
-        return [_readable(weight.T, (block_n, block_k), in_place) for weight in weights], True
-    return [_readable(weight, (block_k, block_n), in_place) for weight in weights], False
+        return [descriptor(row_major(weight.mT), *one_each, block_n, block_k) for weight in weights], True
+    return [descriptor(row_major(weight), *one_each, block_k, block_n) for weight in weights], False
 
 
 def paired(first: TensorDescriptor, second: TensorDescriptor) -> tuple[TensorDescriptor, int] | None:
