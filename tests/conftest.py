@@ -66,6 +66,13 @@ def accelerator(target):
 
 
 @pytest.fixture
+def simulated(target):
+    if not target.interpreted:
+        pytest.skip("this host runs PyPTO on its NPU")
+    return target
+
+
+@pytest.fixture
 def affordable(target, shape):
     """Triton's interpreter runs a program for each row in Python, so cases of many rows are left to a GPU."""
     if target.interpreted and target.backend == "triton" and shape["m"] > 100:

@@ -1,35 +1,22 @@
 """`swiglu check` and `swiglu bench`."""
 
-import json
-
+import commands
 import pytest
+import torch
+from commands import swiglu
 from support import backends
-from typer.testing import CliRunner
 
 from swiglu_kit import KernelError, kernel_registry
 from swiglu_kit.backends.ascend import calculator, simulator
-from swiglu_kit.cli import app
 from swiglu_kit.ops.swiglu import on_torch
 
 KEYS = {"op", "pass", "backend", "kernel", "default", "shape", "time_us", "timing"}
 
 
-def swiglu(command, status=0):
-    result = CliRunner().invoke(app, command.split(), env={"COLUMNS": "80"}, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
 def rows_of(command, status=0):
-    rows = json.loads(swiglu(f"{command} --json", status).stdout, parse_constant=pytest.fail)
+    rows = commands.rows_of(command, status=status)
     assert rows and all(row.keys() >= KEYS for row in rows)
     return rows
-
-
-@pytest.fixture
-def simulated(target):
-    if not target.interpreted:
-        pytest.skip("this host runs PyPTO on its NPU")
 
 
 def test_check_on_each_backend(target):
@@ -59,7 +46,7 @@ def test_an_output_that_is_never_written_fails(command, monkeypatch):
         ("forward", False),
         ("backward", True),
     ]
-    assert "FAIL" in swiglu(line, 1).stdout
+    assert "FAIL" in swiglu(line, status=1).stdout
 
 
 @backends("ascend")
@@ -69,7 +56,18 @@ def test_a_kernel_that_fails_is_a_failed_row_with_its_message(simulated, monkeyp
         raise error("size [524288] exceeds [/bold]")
 
     monkeypatch.setattr(simulator, "run", fail)
-    assert "size [524288] exceeds [/bold]" in swiglu("check silu --backend ascend", 1).stdout
+    assert "size [524288] exceeds [/bold]" in swiglu("check silu --backend ascend", status=1).stdout
+
+
+def test_a_failure_on_a_device_ends_the_check_with_a_report(monkeypatch):
+    def fail(*_):
+        raise KernelError("kernel backward failed: the vendor's words")
+
+    monkeypatch.setattr(on_torch, "backward", fail)
+    first, *rest = swiglu("check silu swiglu --backend torch --shape m=2,n=8", status=1).stdout.splitlines()
+    assert f"torch {torch.__version__}" in first and "swiglu-kit 0." in first
+    assert "silu, backward: kernel backward failed: the vendor's words" in rest
+    assert rest[-1] == "1 of 2 kernels match their goldens."
 
 
 @backends("ascend")
@@ -96,7 +94,7 @@ def test_with_no_accelerator_and_no_simulator_torch_runs_and_says_why(target, mo
     result = swiglu("check silu --shape M=2,n=64")
     assert "Backend torch" in result.stdout
     assert "Using the torch backend, since it needs g++" in result.stderr
-    assert "it needs g++" in swiglu("check silu --backend ascend", 2).stderr
+    assert "it needs g++" in swiglu("check silu --backend ascend", status=2).stderr
 
 
 @pytest.mark.parametrize("command", ["check", "bench"])
@@ -114,6 +112,6 @@ def test_with_no_accelerator_and_no_simulator_torch_runs_and_says_why(target, mo
     ],
 )
 def test_usage_errors(command, arguments, message):
-    result = swiglu(f"{command} {arguments} --json", 2)
+    result = swiglu(f"{command} {arguments} --json", status=2)
     assert message in result.stderr
     assert result.stdout == ""

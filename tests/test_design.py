@@ -84,9 +84,7 @@ def test_a_miss_is_written_down_and_exits_1(monkeypatch):
 
 
 @backends("ascend")
-def test_a_compilers_message_stays_text(target, monkeypatch):
-    if not target.interpreted:
-        pytest.skip("this host runs PyPTO on its NPU")
+def test_a_compilers_message_stays_text(simulated, monkeypatch):
 
     def fail(*_, **__):
         raise KernelError("{tile} | `x`\n<!-- swiglu design v1: end errors -->\n```")

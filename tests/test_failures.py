@@ -88,9 +88,7 @@ def test_a_loop_that_stops_before_the_tail(target, tmp_path):
         ("*tiles.cube()", "[16, 16], [512, 512], [128, 128]", "L0B", 64),
     ],
 )
-def test_a_tile_that_overflows(target, tmp_path, old, new, buffer, size):
-    if not target.interpreted:
-        pytest.skip("this host runs PyPTO on its NPU")
+def test_a_tile_that_overflows(simulated, tmp_path, old, new, buffer, size):
     folder = forward_only(new_folder(tmp_path, "fused_swiglu"))
     line = edit(folder / "kernels_pypto.py", old, new)
     shape = "m=128,k=64,n=512" if buffer == "UB" else "m=16,k=4096,n=128"

@@ -100,13 +100,12 @@ def test_a_missing_config(tmp_path):
 
 
 @backends("ascend")
-def test_the_simulators_memory_is_bounded(target, saved, monkeypatch):
-    if not target.interpreted:
-        pytest.skip("this host runs PyPTO on its NPU")
+def test_the_simulators_memory_is_bounded(simulated, saved, monkeypatch):
     monkeypatch.setenv("SWIGLU_SIM_MEMORY", "0.01")
     deepseek = saved({"hidden_size": 7168, "moe_intermediate_size": 2048, "n_routed_experts": 256})
     for command in "check", "bench", "tune":
-        error = swiglu(command, "gmm_swiglu_quant --backend ascend --model", deepseek, status=2).stderr
-        assert "e=256,m=16,k=7168,n=4096, too much for the simulator" in error
+        for sizes in ("--model", deepseek), ("--shape", "e=256,k=7168,n=4096"):
+            error = swiglu(command, "gmm_swiglu_quant --backend ascend", *sizes, status=2).stderr
+            assert "e=256,m=16,k=7168,n=4096 has 7,394.3 MiB" in error and "SWIGLU_SIM_MEMORY" in error
     with pytest.raises(KernelError, match=r"takes over 0\.01 GiB"):
-        target.trial(cases_of("fused_swiglu"), {"m": 300, "k": 96, "n": 160}).check("forward")
+        simulated.trial(cases_of("fused_swiglu"), {"m": 300, "k": 96, "n": 160}).check("forward")

@@ -58,9 +58,7 @@ def test_only_the_simulator_has_a_trace(tmp_path):
 
 
 @backends("ascend")
-def test_the_trace_is_the_timeline_that_was_timed(target, tmp_path):
-    if not target.interpreted:
-        pytest.skip("this host runs PyPTO on its NPU")
+def test_the_trace_is_the_timeline_that_was_timed(simulated, tmp_path):
     command, path = "bench swiglu_ffn_w8a8 --backend ascend --shape m=2,h=128,i=64", tmp_path / "config.json"
     path.write_text('{"hidden_size": 64}')
     assert "left alone" in swiglu(command, "--trace", path, status=2).stderr

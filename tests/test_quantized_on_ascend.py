@@ -20,13 +20,6 @@ pytestmark = backends("ascend")
 RAGGED = {"e": 3, "m": 67, "k": 192, "n": 262}
 
 
-@pytest.fixture
-def simulated(target):
-    if not target.interpreted:
-        pytest.skip("this host runs PyPTO on its NPU")
-    return target
-
-
 def in_layout(trial, layout):
     for name in trial.arguments.keys() & {"weight", "w13", "w2"} if layout == "N-major" else ():
         trial.arguments[name] = trial.arguments[name].contiguous()

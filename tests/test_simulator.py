@@ -1,50 +1,27 @@
 """The Ascend simulator under faults: each ends in a clear error, leaves nothing behind, and the next call works."""
 
-import importlib.metadata
-import importlib.util
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import faulty
 import pytest
 import torch
+from processes import assert_gone, ended, wait_until
 from support import backends
 
 import swiglu_kit
 from swiglu_kit import BackendUnavailableError, KernelError
 from swiglu_kit.backends import ascend
-from swiglu_kit.backends.ascend import calculator
+from swiglu_kit.backends.ascend import calculator, pool
 from swiglu_kit.backends.ascend.tiles import VectorTiles
 
 SOURCE = Path(faulty.__file__).with_name("kernels_pypto.py")
-pytestmark = backends("ascend")
-
-
-@pytest.fixture(autouse=True)
-def _simulator(target):
-    if not target.interpreted:
-        pytest.skip("this host runs PyPTO on its NPU")
-
-
-def ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError:
-        return True
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 300
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+pytestmark = [backends("ascend"), pytest.mark.usefixtures("simulated")]
 
 
 def hanging_processes(mark):
@@ -57,6 +34,12 @@ def assert_a_call_works():
     x = torch.arange(40 * 64.0).view(40, 64)
     with ascend.record():
         assert torch.equal(faulty.double(x), 2 * x)
+
+
+def a_ready_worker():
+    """The one that the next call gets."""
+    assert_a_call_works()
+    return pool._idle[os.getpid(), "910B"][-1]
 
 
 @pytest.mark.parametrize(
@@ -87,23 +70,69 @@ def test_a_tile_too_large_gets_the_compilers_own_message():
 
 
 def test_a_kernel_that_never_ends(tmp_path, monkeypatch):
-    assert_a_call_works()
-    with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="double did not finish in 1 s"):
-        patch.setenv("SWIGLU_SIM_TIMEOUT", "1")
+    worker = a_ready_worker()
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="double did not finish in 2 s"):
+        patch.setenv("SWIGLU_SIM_TIMEOUT", "2")
         faulty.double(torch.ones(9, 64), "hang", tmp_path / "mark")
+    assert_gone(worker.process.pid, *(pid for mark in tmp_path.glob("mark") for pid in mark.read_text().split()))
+    assert not worker.scratch.exists()
     assert_a_call_works()
 
 
-def test_a_worker_killed_during_a_job(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("victim", "error", "message"),
+    [(0, KernelError, "crashed with SIGKILL"), (1, BackendUnavailableError, "worker died while running double")],
+    ids=["job", "worker"],
+)
+def test_a_process_killed_during_a_job(tmp_path, monkeypatch, victim, error, message):
     monkeypatch.setenv("SWIGLU_SIM_TIMEOUT", "300")
     with ThreadPoolExecutor(1) as threads:
         call = threads.submit(faulty.double, torch.ones(9, 64), "hang", tmp_path / "mark")
-        job, worker = hanging_processes(tmp_path / "mark")
-        os.kill(worker, signal.SIGKILL)
-        with pytest.raises(RuntimeError, match="worker died while running double"):
+        pids = hanging_processes(tmp_path / "mark")
+        folder = Path(f"/proc/{pids[victim]}/cwd").resolve()
+        os.kill(pids[victim], signal.SIGKILL)
+        with pytest.raises(error, match=message):
             call.result()
-    wait_until(lambda: ended(job))
+    assert_gone(*pids[: victim + 1])
+    assert not folder.exists()
     assert_a_call_works()
+
+
+@pytest.mark.parametrize("fault", ["killed", "folder cleared"])
+def test_an_idle_worker_is_replaced(fault):
+    worker = a_ready_worker()
+    if fault == "killed":
+        worker.kill()
+        assert_gone(worker.process.pid)
+    else:
+        shutil.rmtree(worker.scratch)
+    assert_a_call_works()
+    assert ended(worker.process.pid) and not worker.scratch.exists()
+
+
+def test_a_full_temporary_folder(monkeypatch):
+    worker, save = a_ready_worker(), torch.save
+    with monkeypatch.context() as patch, pytest.raises(BackendUnavailableError, match="set TMPDIR to a writable"):
+        patch.setattr(torch, "save", lambda job, path: save(job, "/dev/full"))
+        faulty.double(torch.ones(9, 64))
+    assert ended(worker.process.pid) and not worker.scratch.exists()
+    assert_a_call_works()
+
+
+def test_tensors_past_the_memory_limit_are_refused_at_once(monkeypatch):
+    monkeypatch.setenv("SWIGLU_SIM_MEMORY", "8")
+    monkeypatch.setattr(pool, "submit", pytest.fail)
+    weight = torch.ones(1).expand(40000, 40000)
+    with pytest.raises(ValueError, match=r"12,2\d\d\.\d MiB of tensors.* 512\.0 MiB at a time \(SWIGLU_SIM_MEMORY"):
+        swiglu_kit.fused_swiglu(torch.ones(1, 40000), weight, weight, backend="ascend")
+
+
+@pytest.mark.parametrize("value", ["8G", "0", "nan"])
+@pytest.mark.parametrize("name", ["SWIGLU_SIM_MEMORY", "SWIGLU_SIM_TIMEOUT"])
+def test_a_bad_setting_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=f"{name} is '{value}'; it must be a positive number"):
+        faulty.double(torch.ones(9, 64))
 
 
 def test_threads_get_their_own_results(numbers_only):
@@ -172,7 +201,7 @@ def test_an_interrupted_caller_leaves_nothing_behind(python, tmp_path, signal_):
     pids = hanging_processes(tmp_path / "mark")
     process.send_signal(signal_)
     process.communicate()
-    wait_until(lambda: all(map(ended, pids)))
+    assert_gone(*pids)
     assert not litter(tmp_path)
 
 
@@ -183,53 +212,3 @@ def test_a_private_name_that_has_moved_is_named(python):
         "internals.interpret_on_host()"
     )
     assert "no JitCallableWrapper._setup_verify_data; the simulator is written for 0.2.0" in process.communicate()[0]
-
-
-@pytest.mark.parametrize(
-    ("module", "lookup", "name", "found", "advice"),
-    [
-        (importlib.util, "find_spec", "pypto", None, r"needs pypto 0\.2\.0: install swiglu-kit's `ascend` extra"),
-        (importlib.metadata, "version", "pypto", "0.3.0", r"needs pypto 0\.2\.0, not 0\.3\.0"),
-        (shutil, "which", "g++", None, r"needs g\+\+.*apt install g\+\+"),
-        (shutil, "which", "cmake", None, "needs cmake: install swiglu-kit's `ascend` extra"),
-    ],
-    ids=["pypto", "another pypto", "g++", "cmake"],
-)
-def test_what_is_missing_is_named(monkeypatch, module, lookup, name, found, advice):
-    real = getattr(module, lookup)
-    monkeypatch.setattr(module, lookup, lambda asked, *a, **k: found if asked == name else real(asked, *a, **k))
-    swiglu_kit.backends.choose.cache_clear()
-    swiglu_kit.backends.load.cache_clear()
-    with pytest.raises(BackendUnavailableError, match=advice):
-        swiglu_kit.silu(torch.ones(4), backend="ascend")
-
-
-def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("SWIGLU_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    with pytest.raises(BackendUnavailableError, match="set SWIGLU_CACHE_DIR to a writable folder"):
-        calculator.library()
-
-
-def test_a_failed_build_leaves_no_calculator(tmp_path, monkeypatch):
-    monkeypatch.setenv("SWIGLU_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("CXXFLAGS", "--no-such-flag")
-    with pytest.raises(BackendUnavailableError, match=r"(?s)calculator failed.*no-such-flag"):
-        calculator.library()
-    assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}
-
-
-def test_two_first_runs_build_once(tmp_path, monkeypatch, capsys):
-    builds, together = [], threading.Barrier(2)
-
-    def build(path):
-        builds.append(path)
-        time.sleep(0.2)
-        path.touch()
-
-    monkeypatch.setenv("SWIGLU_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(calculator, "_build", build)
-    with ThreadPoolExecutor(2) as threads:
-        found = set(threads.map(lambda _: (together.wait(), calculator.library())[1], range(2)))
-    assert list(found) == builds
-    assert capsys.readouterr().err.count("Building") == 1

@@ -15,14 +15,13 @@ from pathlib import Path
 import faulty
 import pytest
 import torch
+from commands import swiglu
 from support import CPU, backends, cases_of
-from typer.testing import CliRunner
 
 from swiglu_kit import kernel_registry, tile_files
 from swiglu_kit.backends import ascend
 from swiglu_kit.backends.ascend import pool, simulator
 from swiglu_kit.backends.ascend.tiles import WORKSPACE_BYTES, CubeTiles, VectorTiles
-from swiglu_kit.cli import app
 from swiglu_kit.ops.fused_swiglu import tiles as fused
 from swiglu_kit.ops.swiglu_mlp import tiles as mlp
 from swiglu_kit.tiles import Tiles, TileTable, fixed, tunable
@@ -43,18 +42,6 @@ def user_file(tmp_path, monkeypatch):
     for name in kernel_registry.names():
         for table in cases_of(name).tables:
             table.forget()
-
-
-@pytest.fixture
-def simulated(target):
-    if not target.interpreted:
-        pytest.skip("this host runs PyPTO on its NPU")
-
-
-def swiglu(command, status=0):
-    result = CliRunner().invoke(app, command.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -264,7 +251,7 @@ def test_shipped_tiles_keep_the_rules_at_any_shape(table, itemsize):
     ],
 )
 def test_usage_errors(command, cause):
-    assert cause in swiglu(command, 2).stderr
+    assert cause in swiglu(command, status=2).stderr
 
 
 @backends("triton")
@@ -282,7 +269,7 @@ def test_in_the_simulator_later_calls_use_the_winner(simulated, user_file):
     slow = {"tile_m": 16, "vec_m": 1, "vec_n": 64}
     user_file.write_text(text(entry(operator="swiglu", kernel="backward", shape={"m": 16, "n": 512}, settings=slow)))
     command = "tune swiglu --backend ascend --shape m=16,n=512 --candidates 1 --json --kernel "
-    assert "the kernels are forward, backward" in swiglu(command + "back", 2).stderr
+    assert "the kernels are forward, backward" in swiglu(command + "back", status=2).stderr
     [row] = json.loads(swiglu(command + "backward").stdout)
     assert (row["timing"], row["passed"], row["stored_in"]) == ("simulated", True, str(user_file))
     trial = Trial(cases_of("swiglu"), {"m": 16, "n": 512}, "ascend", CPU)

@@ -15,6 +15,11 @@ from swiglu_kit.tile_files import Entry, read_entries, update, user_file
 Shape = Mapping[str, int]
 
 
+def shape_text(shape: Shape) -> str:
+    """As `--shape` takes it."""
+    return ",".join(f"{name}={size}" for name, size in shape.items())
+
+
 def tunable(default: Any, choices: Sequence[Any], reason: str) -> Any:
     """A setting that a search may move among `choices`."""
     return dataclasses.field(default=default, metadata={"choices": tuple(choices), "reason": reason})

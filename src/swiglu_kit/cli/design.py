@@ -8,6 +8,7 @@ import typer
 
 from swiglu_kit.cli import options, report
 from swiglu_kit.tile_files import check_writable
+from swiglu_kit.tiles import shape_text
 from swiglu_kit.tools import check, design_file, design_sections
 from swiglu_kit.tools import design as designing
 from swiglu_kit.tools.trial import Trial
@@ -48,7 +49,7 @@ def design(
             options.refuse(f"{path} is here already, and is not about {cases.name}; choose a file with -o")
         sizes = options.timed_shapes(cases, changes, backend, device, model)[0]
         trial = Trial(cases, sizes, backend, device, element)
-        print(f"Running {cases.name} at {design_sections.sizes(sizes)}.")
+        print(f"Running {cases.name} at {shape_text(sizes)}.")
         found = designing.examine(trial)
         bodies = design_sections.sections(trial, found, report.host(backend, device))
         copy = design_file.update(path, start, bodies)
@@ -57,7 +58,7 @@ def design(
     for caveat in check.caveats(trial):
         typer.echo(f"Warning: {caveat}.", err=True)
     for row in found.failures:
-        typer.echo(f"FAIL: {row.kernel} at {design_sections.sizes(row.shape)}: {row.note or row.output}", err=True)
+        typer.echo(f"FAIL: {row.kernel} at {shape_text(row.shape)}: {row.note or row.output}", err=True)
     rows = [row.as_json() for row in (*found.errors, *found.times)]
     typer.echo(json.dumps(rows, indent=1) if as_json else f"Wrote {', '.join(bodies)} in {path}.")
     raise typer.Exit(int(bool(found.failures)))

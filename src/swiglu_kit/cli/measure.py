@@ -33,9 +33,11 @@ def check(
     changes, element = options.changes(selected, shape, model), options.dtype(dtype)
     backend, device = options.target(backend, selected)
     with options.running():
-        shapes = {c: options.checked_shape(c, changes[c], backend, device, model) for c in changes}
+        shapes = {c: options.checked_shape(c, changes[c], backend, device) for c in changes}
+    report.introduce(backend, device, as_json)
+    with options.running():
         rows = checking.check(Trial(cases, sizes, backend, device, element) for cases, sizes in shapes.items())
-    report.show(rows, device, as_json, report.CHECK)
+    report.show(rows, as_json, report.CHECK)
     _finish(rows)
 
 
@@ -80,14 +82,17 @@ def bench(
         for kind, path in ("plot", plot), ("trace", trace):
             if path:
                 pictures.check_target(path, kind)
-        for cases, sizes in changes.items():
-            for each in options.timed_shapes(cases, sizes, backend, device, model):
+        shapes = {c: options.timed_shapes(c, changes[c], backend, device, model) for c in changes}
+    report.introduce(backend, device, as_json)
+    with options.running():
+        for cases in shapes:
+            for each in shapes[cases]:
                 trial = Trial(cases, each, backend, device, element)
                 timed = benching.bench(trial, [only] if only else None)
                 rows += timed
                 timelines += _timelines(trial, timed) if trace else []
                 del trial  # its tensors, before the next one's are made
-    report.show(rows, device, as_json, report.BENCH)
+    report.show(rows, as_json, report.BENCH)
     with options.running():
         if plot:
             pictures.plot(rows, plot, report.host(backend, device))

@@ -12,14 +12,13 @@ import typer
 
 from swiglu_kit import backends, folders, model_config
 from swiglu_kit.arguments import FLOATS
-from swiglu_kit.backends.ascend import pool
+from swiglu_kit.backends.ascend import limits
 from swiglu_kit.cases import Cases
 from swiglu_kit.errors import BackendUnavailableError
 from swiglu_kit.registry import kernel_registry
-from swiglu_kit.tiles import Shape
+from swiglu_kit.tiles import Shape, shape_text
 
 _SLOW_BYTES = 64 << 20
-_SIMULATED_COPIES = 16  # the interpreter takes 13 to 40 times the bytes of a call's tensors
 
 Operators = Annotated[
     list[str] | None,
@@ -156,23 +155,26 @@ def changes(selected: Sequence[Cases], shape: str | None, model: Path | None) ->
 def timed_shapes(cases: Cases, changes: Shape, backend: str, device: torch.device, model: Path | None) -> list[Shape]:
     """The operator's benchmark shapes, or the first of them with the sizes that were asked for."""
     if model and device.type == "cpu":  # its widths at a benchmark's row count would keep a CPU busy for very long
-        return [checked_shape(cases, changes, backend, device, model)]
+        return [checked_shape(cases, changes, backend, device)]
     shapes = list(cases.bench.get(backend, [cases.quick]))
-    return [resized(shapes[0], changes)] if changes else shapes
+    return [_affordable(cases, resized(shapes[0], changes), backend, device)] if changes else shapes
 
 
-def checked_shape(cases: Cases, changes: Shape, backend: str, device: torch.device, model: Path | None) -> Shape:
-    """The shape that `check` runs. A model that is large for the simulator is refused or announced before it starts."""
+def checked_shape(cases: Cases, changes: Shape, backend: str, device: torch.device) -> Shape:
+    """The shape that `check` runs."""
     shape = resized(cases.quick if device.type == "cpu" else cases.reference, changes)
-    if model and (backend, device.type) == ("ascend", "cpu"):
-        # With enough rows that every expert's weights count.
-        size = cases.work({**shape, "m": max(shape.get("m", 1), shape.get("e", 1))}, "forward", 2).bytes
-        about = f"{cases.name} has {size >> 20:,} MiB of tensors at {','.join(f'{n}={s}' for n, s in shape.items())}"
+    return _affordable(cases, shape, backend, device) if changes else shape
+
+
+def _affordable(cases: Cases, shape: Shape, backend: str, device: torch.device) -> Shape:
+    """Widths that are large for the simulator are refused or announced before their tensors are made."""
+    if (backend, device.type) == ("ascend", "cpu"):
+        size = cases.work({**shape, "m": shape.get("e", 1)}, "forward", 2).bytes  # a row for each expert
+        subject = f"{cases.name} at {shape_text(shape)}"
         advice = "--shape can cut it to one card's share of the columns or experts"
-        if size * _SIMULATED_COPIES > pool.memory_limit():
-            raise ValueError(f"{about}, too much for the simulator on this host (SWIGLU_SIM_MEMORY); {advice}")
+        limits.check_size(subject, size, advice)
         if size > _SLOW_BYTES:
-            typer.echo(f"{about}, which takes the simulator minutes and gigabytes; {advice}.", err=True)
+            typer.echo(f"{subject} takes the simulator minutes and gigabytes; {advice}.", err=True)
     return shape
 
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import itertools
 import json
+import sys
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from swiglu_kit.backends.ascend import chip
+from swiglu_kit.tiles import shape_text
 from swiglu_kit.tools.rows import Row
 
 Layout = dict[str, Callable[[Row], str | Text]]
@@ -47,8 +49,10 @@ BENCH: Layout = {
 def host(backend: str, device: torch.device) -> str:
     packages = {"ascend": ["pypto", "torch_npu"], "triton": ["triton"]}.get(backend, [])
     versions = [f"torch {torch.__version__}"]
-    for package in packages:
+    for package in *packages, "swiglu-kit":
         versions += [f"{package} {found.version}" for found in importlib.metadata.distributions(name=package)][:1]
+    if device.type == "npu":
+        versions.append(f"CANN {getattr(torch.version, 'cann', 'unknown')}")  # torch_npu sets it
     if device.type != "cpu":
         place = f"measured on {torch.get_device_module(device).get_device_name(device)}"
     elif backend == "ascend":
@@ -77,18 +81,22 @@ def _aligned(rows: list[Row], layout: Layout, width: int) -> list[Text]:
     return lines
 
 
-def show(rows: list[Row], device: torch.device, as_json: bool, layout: Layout) -> None:
+def introduce(backend: str, device: torch.device, as_json: bool) -> None:
+    """Before any kernel runs, so that a report of a crash has it too."""
+    print(host(backend, device), file=sys.stderr if as_json else sys.stdout, flush=True)
+
+
+def show(rows: list[Row], as_json: bool, layout: Layout) -> None:
     if as_json:
         print(json.dumps([row.as_json() for row in rows], indent=1))
         return
     console = Console(highlight=False, markup=False, emoji=False)
-    console.print(host(rows[0].backend, device), soft_wrap=not console.is_terminal)
     heading, *lines = _aligned(rows, layout, console.width)
     console.print(Text("\n") + heading, soft_wrap=True)
     for (op, shape), group in itertools.groupby(
         zip(rows, lines, strict=True), lambda pair: (pair[0].op, pair[0].shape)
     ):
-        console.print(Text.assemble((op, "bold"), " ", ",".join(f"{name}={size}" for name, size in shape.items())))
+        console.print(Text.assemble((op, "bold"), " ", shape_text(shape)))
         for _, line in group:
             console.print(line, soft_wrap=True)
     console.print()

@@ -11,6 +11,7 @@ from rich.table import Table
 
 from swiglu_kit.cases import Cases
 from swiglu_kit.cli import options, report
+from swiglu_kit.tiles import shape_text
 from swiglu_kit.tools import pictures, sweep
 from swiglu_kit.tools.sweep import SweepRow
 
@@ -52,7 +53,7 @@ def show(rows: list[SweepRow], device: torch.device, as_json: bool) -> None:
         table.add_row(
             f"{row.speedup:.2f}×" if row.speedup else "",
             row.op,
-            ",".join(f"{name}={size}" for name, size in row.shape.items()),
+            shape_text(row.shape),
             ", ".join(filter(None, case)),
             f"{row.time_us:.1f}" if row.time_us else "",
             f"{row.peer} {row.peer_us:.1f}" if row.peer_us else "",

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from swiglu_kit.cli import options
-from swiglu_kit.tiles import Shape, Tiles
+from swiglu_kit.tiles import Tiles, shape_text
 from swiglu_kit.tools import check
 from swiglu_kit.tools import tune as tuning
 from swiglu_kit.tools.rows import Row
@@ -71,12 +71,12 @@ def _selected(found: list[Target], names: list[str] | None, published: bool) -> 
     return chosen
 
 
-def _pairs(values: Shape, separator: str = " ") -> str:
-    return separator.join(f"{name}={value}" for name, value in values.items())
+def _pairs(settings: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in settings.items())
 
 
 def _label(target: Target) -> str:
-    return f"{target.table.kernel} at {_pairs(target.shape, ',')}"
+    return f"{target.table.kernel} at {shape_text(target.shape)}"
 
 
 class _Progress:

@@ -161,14 +161,19 @@ def _measured_row(trial: Trial, pass_: str, variant: Variant) -> Row:
 
 
 def check(trials: Iterator[Trial]) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     with Timer() as timer:
         for trial in trials:
             for pass_, variant in runs(trial):
                 if simulated(trial):
                     new = simulated_rows(trial, pass_, variant, timer)
                 else:
-                    new = [_measured_row(trial, pass_, variant)]
+                    try:
+                        new = [_measured_row(trial, pass_, variant)]
+                    except KernelError as failure:
+                        row = Row.of(trial, pass_, variant.name or pass_, variant is DEFAULT).failed(failure)
+                        row.warnings.append("a failure leaves PyPTO unusable in this process, so the check ends here")
+                        return [*rows, row]
                 if variant is DEFAULT and pass_ in trial.result_dtypes:
                     new[0].warnings += blind_spots.warnings(trial, pass_)
                 rows += new

@@ -10,7 +10,7 @@ from typing import Any
 from swiglu_kit.backends.ascend import Launch
 from swiglu_kit.backends.ascend.tiles import VectorTiles
 from swiglu_kit.cases import Cases
-from swiglu_kit.tiles import Shape, Tiles
+from swiglu_kit.tiles import Shape, Tiles, shape_text
 from swiglu_kit.tools import cards, check
 from swiglu_kit.tools.card_use import Function, cards_used
 from swiglu_kit.tools.design import Findings, Setting
@@ -21,12 +21,8 @@ from swiglu_kit.tools.trial import Trial
 _KERNELS = "kernels_pypto.py"
 
 
-def sizes(shape: Shape) -> str:
-    return ",".join(f"{name}={size}" for name, size in shape.items())
-
-
 def _shape(shape: Shape) -> str:
-    return text(sizes(shape))
+    return text(shape_text(shape))
 
 
 def _by_kernel(first: str, settings: list[Setting], values: list[Mapping[Any, str]], last: Iterable[str] = ()) -> str:

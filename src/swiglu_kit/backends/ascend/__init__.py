@@ -13,7 +13,10 @@ __all__ = ["Kernel", "Launch", "as_stored", "chip_of", "obstacle", "record", "si
 def obstacle(device: torch.device) -> str | None:
     """Why this backend cannot run on a device, or None."""
     if device.type == "npu":
-        return None if importlib.util.find_spec("pypto") else "it needs pypto, which ships with CANN"
+        if importlib.util.find_spec("pypto") is None:
+            return "it needs pypto, which ships with CANN"
+        chip = chip_of(device)
+        return None if chip in ("910B", "950") else f"its kernels are for Atlas A2, A3 and Ascend 950, not {chip}"
     if device.type != "cpu":
         return f"it takes NPU tensors, or CPU tensors for the simulator, but these are on {device}"
     from swiglu_kit.backends.ascend.calculator import missing_requirement

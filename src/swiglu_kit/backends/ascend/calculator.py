@@ -1,10 +1,13 @@
 """Builds the arithmetic library of PyPTO's interpreter, which ships as source, once per torch and PyPTO version."""
 
+import contextlib
+import hashlib
 import importlib.metadata
 import importlib.util
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -46,44 +49,78 @@ def missing_requirement() -> str | None:
     return None
 
 
+def location() -> Path:
+    """The calculator's file in the user's cache folder, whether or not it is built."""
+    cache = Path(os.environ.get("SWIGLU_CACHE_DIR") or platformdirs.user_cache_dir("swiglu-kit"))
+    name = f"calculator-pypto{PYPTO_VERSION}-torch{torch.__version__}-{platform.machine()}.so"
+    return cache.expanduser().absolute() / name
+
+
 def library() -> Path:
-    """The built calculator. It appears by one rename, so a half-built one is never seen."""
-    cache = Path(os.environ.get("SWIGLU_CACHE_DIR") or platformdirs.user_cache_dir("swiglu-kit")).absolute()
-    built = cache / f"calculator-pypto{PYPTO_VERSION}-torch{torch.__version__}-{platform.machine()}.so"
-    if built.exists():
-        return built
+    """The built calculator. One that is missing or damaged is built, by one process at a time."""
+    built = location()
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{built}.lock"):
-            if not built.exists():
-                print("Building the Ascend simulator's calculator, once: about 30 s ...", file=sys.stderr, flush=True)
-                _build(built)
+        if not _whole(built):
+            built.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{built}.lock"):
+                if not _whole(built):
+                    _build(built)
     except OSError as error:
         raise BackendUnavailableError(
-            f"cannot write the simulator's calculator to {cache} ({error.strerror}); "
+            f"cannot write the simulator's calculator to {built.parent} ({error.strerror}); "
             "set SWIGLU_CACHE_DIR to a writable folder"
         ) from error
     return built
 
 
+def _sealed(code: bytes) -> bytes:
+    """With its digest at the end, which the loader ignores."""
+    return code + hashlib.sha256(code).digest()
+
+
+def _whole(built: Path) -> bool:
+    return built.exists() and (content := built.read_bytes()) == _sealed(content[: -hashlib.sha256().digest_size])
+
+
 def _build(target: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix="swiglu-build-") as scratch:
-        settings = {
-            "CMAKE_BUILD_TYPE": "Release",
-            "CMAKE_INSTALL_PREFIX": scratch,
-            "PY3_MOD_TORCH_VERSION": torch.__version__,
-            "PY3_MOD_TORCH_ROOT_PATH": Path(torch.__file__).parent,
-            "PY3_MOD_TORCH_C_GLIBCXX_USE_CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
-        }
-        source, build = str(pypto_folder() / "lib/calculator"), f"{scratch}/build"
-        configure = ["-S", source, "-B", build, *(f"-D{name}={value}" for name, value in settings.items())]
-        for step in configure, ["--build", build, "-j2"], ["--install", build]:
-            done = subprocess.run([str(_cmake()), *step], capture_output=True, text=True, errors="replace")
-            if done.returncode:
-                raise BackendUnavailableError(f"building the simulator's calculator failed:\n{done.stderr[-2000:]}")
-        partial = target.with_suffix(".partial")
-        try:
-            shutil.copy(Path(scratch, "lib", _LIBRARY), partial)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+    """It works beside the target, so that the next build can clear up after one that was killed."""
+    prefix = f"{target.stem}.build-"
+    for left in target.parent.iterdir():
+        if left.name.startswith(prefix):
+            shutil.rmtree(left, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent, ignore_cleanup_errors=True) as scratch:
+        print("Building the Ascend simulator's calculator, once: about 30 s ...", file=sys.stderr, flush=True)
+        code = _compile(Path(scratch))
+        code.write_bytes(_sealed(code.read_bytes()))
+        code.replace(target)
+
+
+def _compile(scratch: Path) -> Path:
+    settings = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_INSTALL_PREFIX": scratch,
+        "PY3_MOD_TORCH_VERSION": torch.__version__,
+        "PY3_MOD_TORCH_ROOT_PATH": Path(torch.__file__).parent,
+        "PY3_MOD_TORCH_C_GLIBCXX_USE_CXX11_ABI": int(torch.compiled_with_cxx11_abi()),
+    }
+    source, build = str(pypto_folder() / "lib/calculator"), f"{scratch}/build"
+    configure = ["-S", source, "-B", build, *(f"-D{name}={value}" for name, value in settings.items())]
+    for step in configure, ["--build", build, "-j2"], ["--install", build]:
+        with subprocess.Popen(
+            [str(_cmake()), *step],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"TMPDIR": str(scratch)},
+            start_new_session=True,
+        ) as process:
+            try:
+                errors = process.communicate()[1].decode(errors="replace")
+            except BaseException:  # Ctrl-C must end cmake's compilers too
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise
+        if process.returncode:
+            raise BackendUnavailableError(
+                f"building the simulator's calculator failed in {scratch.parent} (SWIGLU_CACHE_DIR):\n{errors[-2000:]}"
+            )
+    return scratch / "lib" / _LIBRARY

@@ -36,7 +36,10 @@ class Kernel:
     def __call__(self, **arguments: Any) -> None:
         from swiglu_kit.backends.ascend import npu, simulator
 
-        step = self._most_rows(Launch(self, arguments))
+        given = Launch(self, arguments)
+        step = self._most_rows(given)
+        if given.device.type == "cpu" and (not _recordings or _recordings[-1].compute):
+            simulator.check_size(given)
         # PyPTO reads no strides.
         dense = {name: v.detach().contiguous() for name, v in arguments.items() if isinstance(v, torch.Tensor)}
         launch = Launch(self, arguments | dense)

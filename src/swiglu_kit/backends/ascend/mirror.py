@@ -15,16 +15,17 @@ import torch
 
 _DESCRIPTION = Path("lib/configs/A2A3.ini")
 _CHANGES = {"950": {"NpuArch": 3510, "l0_c_size": 262144, "ub_size": 253952}}
+_CHIPS = {"DAV_2201": "910B", "DAV_3510": "950"}  # by PyPTO's name for the architecture; Atlas A2 and A3 share one
 _simulated = ContextVar("chip", default="910B")
 
 
 def chip_of(device: torch.device) -> str:
-    """Either "950", or "910B" for the chips with no FP8 unit."""
+    """ "910B", "950", or PyPTO's name for an architecture that has no kernels here."""
     if device.type == "cpu":
         return _simulated.get()
     import pypto
 
-    return "950" if pypto.platform.npuarch == "DAV_3510" else "910B"
+    return _CHIPS.get(pypto.platform.npuarch, pypto.platform.npuarch)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Runs a kernel on a real NPU, with whichever PyPTO the host has. Written from the docs: it has not run on one."""
 
 import functools
+import threading
 from collections.abc import Callable
 
 import torch
@@ -9,7 +10,11 @@ from swiglu_kit.backends.ascend.kernel import Kernel, Launch
 from swiglu_kit.backends.ascend.tiles import VectorTiles
 from swiglu_kit.errors import KernelError
 
-_FORMAT_ND = 2  # torch_npu's number for plain row-major storage
+# torch_npu's numbers. A tensor that was made with 4 or 5 dimensions is NCHW or NCDHW, which are row-major too.
+_FORMAT_ND = 2
+_ROW_MAJOR = (_FORMAT_ND, 0, 30)
+# PyPTO compiles in one global program, and a jit object holds its call's arguments. Autograd has a thread per device.
+_launching = threading.Lock()
 
 
 @functools.cache
@@ -30,9 +35,9 @@ def run(launch: Launch) -> None:
 
     arguments = dict(launch.arguments)
     # PyPTO launches on the current device's current stream.
-    with torch.get_device_module("npu").device(launch.device):
+    with _launching, torch.get_device_module("npu").device(launch.device):
         for name, tensor in launch.tensors.items():
-            if name not in launch.kernel.outputs and torch_npu.get_npu_format(tensor) != _FORMAT_ND:
+            if name not in launch.kernel.outputs and torch_npu.get_npu_format(tensor) not in _ROW_MAJOR:
                 arguments[name] = torch_npu.npu_format_cast(tensor, _FORMAT_ND)
         compiled = _compiled(launch.kernel, launch.tiles, launch.device)
         ordered = in_order(launch.kernel.function(), arguments, launch.device)

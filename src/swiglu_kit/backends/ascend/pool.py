@@ -16,15 +16,11 @@ from typing import Any
 
 import torch
 
-from swiglu_kit.backends.ascend import calculator, failures, mirror
+from swiglu_kit.backends.ascend import calculator, failures, limits, mirror
 from swiglu_kit.backends.ascend.kernel import Launch
-from swiglu_kit.errors import KernelError
+from swiglu_kit.errors import BackendUnavailableError, KernelError
 
-
-def memory_limit() -> int:
-    """Bytes that one job may take: SWIGLU_SIM_MEMORY in GiB, or half of the host's."""
-    given = os.environ.get("SWIGLU_SIM_MEMORY")
-    return int(float(given) * 2**30) if given else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+_FULL_BYTES = 1 << 20  # a job that fails with less than this free has run out of disk
 
 
 class _Worker:
@@ -32,6 +28,14 @@ class _Worker:
         library = calculator.library()
         self.scratch = Path(tempfile.mkdtemp(prefix="swiglu-sim-"))
         self.owner = os.getpid()
+        try:
+            self.process = self._start(chip, library)
+        except BaseException:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            raise
+        atexit.register(self.stop)
+
+    def _start(self, chip: str, library: Path) -> subprocess.Popen[bytes]:
         # The cost model starts `python3` three times a run to draw pictures that nobody here looks at.
         (self.scratch / "python3").symlink_to(str(shutil.which("true")))
         search_path = [*mirror.search_path(chip, self.scratch), *sys.path]
@@ -45,7 +49,7 @@ class _Worker:
             "OMP_NUM_THREADS": "1",  # tiles are small, and thread pools do not survive a fork
         }
         with open(self.scratch / "log", "wb") as log:
-            self.process = subprocess.Popen(
+            return subprocess.Popen(
                 [sys.executable, "-m", "swiglu_kit.backends.ascend.worker", self.scratch, library],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -55,7 +59,6 @@ class _Worker:
                 env=environment,
                 start_new_session=True,
             )
-        atexit.register(self.stop)
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -72,13 +75,10 @@ class _Worker:
     def run(self, job: dict[str, Any], timeout_s: float) -> Any:
         assert self.process.stdin is not None and self.process.stdout is not None
         kernel, folder = job["kernel"], self.scratch / "job"
-        root = sys.modules[kernel.package.partition(".")[0]]
-        folder.mkdir()
         try:
-            (folder / "package").write_bytes(pickle.dumps((root.__name__, root.__file__)))
-            torch.save(job, folder / "request")
+            _write(job, folder)
             with contextlib.suppress(BrokenPipeError):  # a dead worker is reported below
-                self.process.stdin.write(b"%d\n" % memory_limit())
+                self.process.stdin.write(b"%d\n" % limits.memory_bytes())
             if not select.select([self.process.stdout], [], [], timeout_s)[0]:
                 raise TimeoutError(
                     f"kernel {kernel.name} did not finish in {timeout_s:g} s of simulation (SWIGLU_SIM_TIMEOUT)"
@@ -86,14 +86,32 @@ class _Worker:
             reply = self.process.stdout.readline()
             if not reply:
                 log = (self.scratch / "log").read_text(errors="replace")
-                raise RuntimeError(f"the simulator's worker died while running {kernel.name}\n{log[-2000:]}")
+                raise BackendUnavailableError(f"the simulator's worker died while running {kernel.name}\n{log[-2000:]}")
             if status := int(reply):
+                if shutil.disk_usage(folder).free < _FULL_BYTES:
+                    raise _no_room(folder)
                 cause = failures.explain(folder, status, Launch(kernel, job["arguments"]))
                 raise KernelError(f"kernel {kernel.name} failed: {cause}")
             return torch.load(folder / "result", weights_only=False)
         finally:
             for litter in folder, self.scratch / ".pypto":
                 shutil.rmtree(litter, ignore_errors=True)
+
+
+def _write(job: dict[str, Any], folder: Path) -> None:
+    root = sys.modules[job["kernel"].package.partition(".")[0]]
+    try:
+        folder.mkdir()
+        (folder / "package").write_bytes(pickle.dumps((root.__name__, root.__file__)))
+        torch.save(job, folder / "request")
+    except (OSError, RuntimeError) as error:  # torch's own error for a full disk names no cause
+        raise _no_room(folder) from error
+
+
+def _no_room(folder: Path) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"cannot write the simulator's files to {folder.parents[1]}; set TMPDIR to a writable folder with room"
+    )
 
 
 _idle: defaultdict[tuple[int, str], list[_Worker]] = defaultdict(list)
@@ -127,7 +145,8 @@ def submit(job: dict[str, Any], timeout_s: float) -> Any:
 
 def _take(idle: list[_Worker]) -> _Worker | None:
     with contextlib.suppress(IndexError):
-        while (worker := idle.pop()).process.poll() is not None:
+        # A long-lived caller's worker may have been killed, or its folder cleared away as stale.
+        while (worker := idle.pop()).process.poll() is not None or not (worker.scratch / "python3").exists():
             worker.stop()
         return worker
     return None

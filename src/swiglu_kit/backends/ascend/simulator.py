@@ -1,11 +1,11 @@
 """Runs a kernel with no NPU: numbers from PyPTO's interpreter, time from its cost model."""
 
-import os
+from functools import partial
 from typing import Any
 
 import torch
 
-from swiglu_kit.backends.ascend import pool, time_cache
+from swiglu_kit.backends.ascend import limits, pool, time_cache
 from swiglu_kit.backends.ascend.chip import BYTES_PER_US, Task
 from swiglu_kit.backends.ascend.kernel import Launch
 
@@ -14,17 +14,18 @@ _CHUNK_BYTES = 256 << 20
 _compiled: set[str] = set()
 
 
-def _timeout_s() -> float:
-    return float(os.environ.get("SWIGLU_SIM_TIMEOUT", "900"))
-
-
-def _chunk_rows(launch: Launch, rows: int) -> int:
+def _chunk_rows(launch: Launch) -> int:
     """Whole row tiles, as many as keep the interpreter's copies within bounds."""
     tile_m = launch.tiles.tile_m
     width = sum(tensor[0].numel() for name, tensor in launch.tensors.items() if name in launch.kernel.by_row)
-    if not width:
-        return rows
-    return tile_m * max(1, int((_CHUNK_BYTES / (4 * width * tile_m)) ** 0.5))
+    return tile_m * max(1, int((_CHUNK_BYTES / (4 * max(width, 1) * tile_m)) ** 0.5))
+
+
+def check_size(launch: Launch) -> None:
+    """Rows go in chunks, so only a tile of them counts."""
+    by_row, tile_m = launch.kernel.by_row, launch.tiles.tile_m
+    size = sum((tensor[:tile_m] if name in by_row else tensor).nbytes for name, tensor in launch.tensors.items())
+    limits.check_size(f"kernel {launch.kernel.name}", size, "give it fewer columns or experts")
 
 
 def run(launch: Launch, *, every_pass: bool = True) -> None:
@@ -32,31 +33,18 @@ def run(launch: Launch, *, every_pass: bool = True) -> None:
 
     The interpreter accepts kernels that the compiler rejects, so a kernel's first run goes through every pass.
     """
-    kernel, tensors = launch.kernel, launch.tensors
-    by_row = [name for name in kernel.by_row if name in tensors]
-    rows = len(tensors[by_row[0]]) if by_row else 1
-    step = _chunk_rows(launch, rows)
-    signature = _signature(launch)
-    # Each chunk's share of a sum stays in FP32, so that the total is still cast once.
-    summed = [name for name in kernel.outputs if name in tensors and name not in by_row and rows > step]
-    totals = {name: torch.zeros_like(tensors[name], dtype=torch.float32) for name in summed}
-    for start in range(0, rows, step):
-        chunk = {name: tensors[name][start : start + step] for name in by_row}
-        chunk |= {name: torch.full_like(total, torch.nan) for name, total in totals.items()}
-        targets = tensors | chunk
-        # Saving a view would save all of its storage.
-        arguments = launch.arguments | {name: _compact(tensor) for name, tensor in targets.items()}
-        job = {"want": "numbers", "kernel": kernel, "arguments": arguments, "blanks": {}}
-        results = pool.submit(job | {"every_pass": every_pass and signature not in _compiled}, _timeout_s())
-        if every_pass:
-            _compiled.add(signature)
-        for name, values in results.items():
-            if name in totals:
-                totals[name] += values
-            else:
-                targets[name].copy_(values)
-    for name, total in totals.items():
-        tensors[name].copy_(total)
+    launch.in_parts(_chunk_rows(launch), partial(_interpret, signature=_signature(launch), every_pass=every_pass))
+
+
+def _interpret(chunk: Launch, signature: str, every_pass: bool) -> None:
+    # Saving a view would save all of its storage.
+    arguments = chunk.arguments | {name: _compact(tensor) for name, tensor in chunk.tensors.items()}
+    job = {"want": "numbers", "kernel": chunk.kernel, "arguments": arguments, "blanks": {}}
+    results = pool.submit(job | {"every_pass": every_pass and signature not in _compiled}, limits.timeout_s())
+    if every_pass:
+        _compiled.add(signature)
+    for name, values in results.items():
+        chunk.tensors[name].copy_(values)
 
 
 def _signature(launch: Launch) -> str:
@@ -75,7 +63,7 @@ def timeline(launch: Launch, timeout_s: float | None = None) -> list[Task]:
     blanks = {name: (t.shape, t.dtype) for name, t in launch.tensors.items() if t.dtype != torch.int32}
     arguments = {name: value for name, value in launch.arguments.items() if name not in blanks}
     job: dict[str, Any] = {"want": "time", "kernel": launch.kernel, "arguments": arguments, "blanks": blanks}
-    return time_cache.remembered(job, lambda: pool.submit(job, timeout_s or _timeout_s()))
+    return time_cache.remembered(job, lambda: pool.submit(job, timeout_s or limits.timeout_s()))
 
 
 def time_us(launch: Launch, timeout_s: float | None = None) -> float:

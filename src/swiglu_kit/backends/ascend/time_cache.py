@@ -23,7 +23,7 @@ _ENTRIES = 1000  # the latest are kept: some tens of megabytes
 
 
 def remembered(job: dict[str, Any], simulate: Callable[[], tuple[list[Task], dict[str, str] | None]]) -> list[Task]:
-    library = calculator.library()  # its name holds PyPTO's and torch's versions
+    library = calculator.location()  # its name holds PyPTO's and torch's versions
     arguments = {n: (v.shape, v.tolist()) if isinstance(v, torch.Tensor) else v for n, v in job["arguments"].items()}
     where = __file__, sys.modules[job["kernel"].package].__file__
     key = pickle.dumps((library.name, sys.version, where, job | {"arguments": arguments}))
@@ -42,7 +42,10 @@ def remembered(job: dict[str, Any], simulate: Callable[[], tuple[list[Task], dic
 def _keep(entry: Path, text: str) -> None:
     entry.parent.mkdir(exist_ok=True)
     partial = entry.with_name(uuid.uuid4().hex)
-    partial.write_text(text)
-    partial.replace(entry)
+    try:
+        partial.write_text(text)
+        partial.replace(entry)
+    finally:
+        partial.unlink(missing_ok=True)
     for old in sorted(entry.parent.iterdir(), key=lambda file: file.stat().st_mtime)[:-_ENTRIES]:
         old.unlink()
