@@ -49,6 +49,19 @@ def host_target(backend):
     return Target(backend, device)
 
 
+def pytest_configure(config):
+    for backend in backends.NAMES:
+        config.addinivalue_line("markers", f"{backend}: runs on the {backend} backend")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """So that `-m ascend` selects one backend's tests."""
+    for item in items:
+        if hasattr(item, "callspec") and "target" in item.callspec.params:
+            item.add_marker(item.callspec.params["target"])
+
+
 @pytest.fixture(params=backends.NAMES)
 def target(request):
     """Each backend in turn. Narrow it with `@pytest.mark.parametrize("target", [...], indirect=True)`."""

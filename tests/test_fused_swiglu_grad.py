@@ -1,8 +1,5 @@
 """The gradients of `fused_swiglu`, on every backend of the host."""
 
-import contextlib
-import dataclasses
-
 import pytest
 import torch
 from support import assert_right, backends, cases_of, dtype_for, row_tiles_of, sample, small, step
@@ -84,16 +81,6 @@ def test_many_more_rows_than_columns(target, recompute, wanted, monkeypatch):
     monkeypatch.setattr(tiles, "CHUNK_BYTES", 1)
     trial = target.trial(CASES, {"m": 700, "k": 32, "n": 64})
     assert_right(trial, step(trial, trial.ours(recompute=recompute), wanted))
-
-
-def test_sums_over_100000_rows(target):
-    k, n = (16, 16) if target.device.type == "cpu" else (64, 256)
-    trial = target.trial(CASES, {"m": 100_003, "k": k, "n": n})
-    with row_tiles_of(CASES, 4096), contextlib.ExitStack() as stack:
-        if target.interpreted:  # Triton's interpreter pays by the block
-            for table in tiles.TRITON_FORWARD_SAVING, tiles.TRITON_SAVED:
-                stack.enter_context(table.forced(dataclasses.replace(table.kind(), block_m=1024, block_n=16)))
-        assert_right(trial, step(trial, wanted=["w_gate", "w_up", "b_gate", "b_up"]))
 
 
 @backends("ascend")

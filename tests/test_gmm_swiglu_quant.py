@@ -220,12 +220,6 @@ def test_from_floats_to_the_unquantised_result():
     assert (q * scale[..., None] - want).norm() < 0.1 * want.norm()
 
 
-def test_no_rows(target):
-    trial = target.trial(CASES, FEW | {"m": 0})
-    q, scale = trial.forward(trial.ours()).values()
-    assert (q.shape, q.dtype, scale.shape, scale.dtype) == ((0, 80), torch.int8, (0,), torch.float32)
-
-
 def test_compiled_once_for_every_routing(on_cpu):
     compiled = torch.compile(lambda **arguments: gmm_swiglu_quant(**arguments), fullgraph=True, backend="aot_eager")
     on_cpu.forward(compiled)

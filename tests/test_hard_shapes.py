@@ -8,6 +8,8 @@ from support import (
     LAYOUTS,
     assert_right,
     backends,
+    bits,
+    cases_of,
     differentiable,
     example,
     guarded_outputs,
@@ -35,7 +37,7 @@ def reshape_rows(trial, *leading):
 
 
 @pytest.mark.parametrize("leading", [(0,), (2, 0)], ids=str)
-@operators(rows_are_free)
+@operators()
 def test_zero_rows(target, cases, leading):
     trial = target.trial(cases, {**small(cases), "m": 0})
     widths = {name: want.shape[1:] for name, want in trial.golden("forward").items()}
@@ -46,7 +48,6 @@ def test_zero_rows(target, cases, leading):
         assert torch.equal(gradient, torch.zeros_like(trial.arguments[name])), name
 
 
-@backends("triton", "torch")
 @operators(rows_are_free)
 def test_leading_dimensions_are_free(target, cases):
     """Here they are transposed, so that they cannot be merged in place."""
@@ -62,9 +63,11 @@ def test_leading_dimensions_are_free(target, cases):
 
 
 @backends("triton")
-@pytest.mark.parametrize("rows", [1, 127, 129])
+@pytest.mark.parametrize("rows", [1, 15, 17, 63, 65, 127, 129])
 @operators()
 def test_triton_tails_are_written_and_nothing_beyond(target, cases, rows):
+    if target.interpreted and rows in (63, 65):
+        pytest.skip("left to a GPU, for time")
     shapes = [small(cases)] if target.interpreted or rows != 129 else [small(cases), sample(cases, target)]
     for shape in shapes:
         with guarded_outputs():
@@ -72,16 +75,17 @@ def test_triton_tails_are_written_and_nothing_beyond(target, cases, rows):
 
 
 @backends("ascend")
+@pytest.mark.parametrize("rows", [31, 33])
 @operators()
-def test_pypto_tails_are_written_and_nothing_beyond(target, cases):
+def test_pypto_tails_are_written_and_nothing_beyond(target, cases, rows):
     with row_tiles_of(cases, 32), guarded_outputs():
-        assert_right(target.trial(cases, {**small(cases), "m": 33}))
+        assert_right(target.trial(cases, {**small(cases), "m": rows}))
 
 
-# PyPTO gets a dense copy of every layout from one launcher, so one layout tests it.
+# PyPTO gets a dense copy of every strided layout from one launcher, so one of them tests it.
 @pytest.mark.parametrize(
     ("target", "layout"),
-    [("ascend", "transposed"), *itertools.product(["triton", "torch"], LAYOUTS)],
+    [("ascend", "transposed"), ("ascend", "misaligned"), *itertools.product(["triton", "torch"], LAYOUTS)],
     indirect=["target"],
 )
 @operators()
@@ -94,12 +98,11 @@ def test_strided_inputs_and_grad_output(target, cases, layout):
     assert_right(trial, results)
 
 
-@backends("triton", "torch")
-@operators(rows_are_free)
+@operators()
 def test_expanded_inputs_and_grad_output(target, cases):
     trial = target.trial(cases, sample(cases, target))
-    name = cases.by_row[-1]
-    trial.arguments[name] = trial.arguments[name][:1].expand_as(trial.arguments[name])
+    for name in {cases.by_row[-1], "w_up", "weight", "w2"} & trial.arguments.keys():
+        trial.arguments[name] = trial.arguments[name][:1].expand_as(trial.arguments[name])
     # One value throughout is what y.sum().backward() sends.
     assert_right(trial, step(trial, arrange_dy=lambda dy: dy.fill_(0.5)[:1, :1].expand_as(dy)))
 
@@ -143,6 +146,20 @@ def test_more_than_2_to_the_31_elements(whole_device, cases):
     for wide in sorted(cases.reference.keys() - {"m"}):
         trial = whole_device.trial(cases, {**dict.fromkeys(cases.reference, 64), wide: 1024, "m": rows})
         assert_right(trial, run(trial))
+
+
+@backends("triton")
+@pytest.mark.parametrize(("k", "n"), [(1024, 64), (64, 2048)], ids=["x", "q"])
+def test_more_than_2_to_the_31_elements_in_the_grouped_matmul(whole_device, k, n):
+    rows, total = 130, 2**31 // 1024 + 130
+    trial = whole_device.trial(cases_of("gmm_swiglu_quant"), {"e": 2, "m": rows, "k": k, "n": n})
+    big = dict(trial.arguments)
+    for name in trial.cases.by_row:
+        big[name] = bits(big[name]).new_zeros(total, *big[name].shape[1:]).view(big[name].dtype)
+        moved(trial.arguments[name], big[name][-rows:])
+    big["group_list"] = big["group_list"] + big["group_list"].new_tensor([total - rows, 0])
+    q, scale = trial.ours()(**big)
+    assert_right(trial, {"forward": {"q": q[-rows:], "scale": scale[-rows:]}})
 
 
 @backends("triton")

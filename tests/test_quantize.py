@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from support import LAYOUTS, guarded_outputs
 
 from swiglu_kit import BackendUnavailableError, quantize_int8, quantize_mxfp8
 from swiglu_kit.golden import quantize as golden
@@ -45,6 +46,14 @@ def test_int8_equals_the_golden_bit_for_bit(target, shape, dim):
     assert torch.equal(q, want_q.movedim(-1, dim)) and torch.equal(scale, want_scale)
     assert torch.equal(scale, t.float().abs().amax(dim) / 127)
     assert q.stride(dim) == 1 and (q.dtype, scale.dtype) == (torch.int8, torch.float32)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_int8_of_strided_rows_writes_nothing_beyond(target, layout):
+    t = normal(13, 131).to(target.device, target.half)
+    with guarded_outputs():
+        got = on(target, LAYOUTS[layout](t), 1)
+    assert all(map(torch.equal, got, golden.quantize_int8(t.cpu())))
 
 
 def test_int8_of_no_rows(target):

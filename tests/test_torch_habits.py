@@ -1,4 +1,4 @@
-"""What PyTorch users do to any operator. Autograd and tracing sit above the backends: few tests need the simulator."""
+"""What PyTorch users do to any operator."""
 
 import functools
 
@@ -25,8 +25,9 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from swiglu_kit import quantize_int8
+
 pytestmark = pytest.mark.usefixtures("numbers_only")
-quick_backends = backends("triton", "torch")
 
 
 def resident(target, cases, seed=0):
@@ -53,7 +54,9 @@ def test_calls_are_pure_and_repeatable(target, cases):
 
 
 @pytest.mark.parametrize(
-    ("target", "reentrant"), [("triton", False), ("torch", False), ("torch", True)], indirect=["target"]
+    ("target", "reentrant"),
+    [("ascend", False), ("triton", False), ("torch", False), ("torch", True)],
+    indirect=["target"],
 )
 @operators(differentiable)
 def test_checkpointing_and_a_second_branch(target, cases, reentrant):
@@ -91,7 +94,6 @@ def test_frozen_weights_launch_fewer_kernels(target, cases, numbers_only):
     assert not [launch for launch in numbers_only if any(name.startswith("dw") for name in launch.tensors)]
 
 
-@quick_backends
 @operators(differentiable)
 def test_second_derivatives_are_an_error_not_zeros(target, cases):
     trial = target.trial(cases, sample(cases, target))
@@ -102,7 +104,6 @@ def test_second_derivatives_are_an_error_not_zeros(target, cases):
         (dx.sum() + x.sum()).backward()
 
 
-@quick_backends
 @operators(rows_are_free)
 def test_forward_mode_is_an_error_not_zeros(target, cases):
     trial = target.trial(cases, sample(cases, target))
@@ -120,7 +121,6 @@ def test_forward_mode_is_an_error_not_zeros(target, cases):
         assert_right(trial, {"forward": trial.forward(trial.ours())})  # no tangent, so nothing is lost
 
 
-@quick_backends
 @operators(projects)
 def test_autocast_with_fp32_parameters(target, cases):
     trial = target.trial(cases, sample(cases, target))
@@ -131,7 +131,6 @@ def test_autocast_with_fp32_parameters(target, cases):
     assert_same_bits(got["backward"], {name: gradient.float() for name, gradient in want["backward"].items()})
 
 
-@quick_backends
 @operators()
 def test_inference_mode_and_autocast_change_nothing(target, cases):
     trial = target.trial(cases, sample(cases, target))
@@ -151,13 +150,12 @@ def test_tensors_updated_in_place_are_read_again(target, cases):
     assert_right(trial, {"forward": trial.forward(trial.ours())})
 
 
-@quick_backends
 @operators()
 def test_compile_with_a_full_graph_and_dynamic_rows(target, cases):
     if target.interpreted:
         pytest.skip("tracing never enters a backend, so the torch backend covers this on the CPU")
     torch.compiler.reset()
-    compiler = "aot_eager" if target.device.type == "cpu" else "inductor"
+    compiler = "inductor" if target.device.type == "cuda" else "aot_eager"
     function = functools.partial(cases.function, backend=target.backend)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=compiler)
     for rows in 45, 53:
@@ -166,9 +164,10 @@ def test_compile_with_a_full_graph_and_dynamic_rows(target, cases):
             assert_same_bits(step(trial, compiled), step(trial))
 
 
-@backends("torch")
 @operators()
 def test_opcheck(target, cases):
+    if target.interpreted:
+        pytest.skip("it runs each operator a dozen times, which is left to hardware")
     calls = []
 
     class Recorder(TorchDispatchMode):
@@ -178,7 +177,10 @@ def test_opcheck(target, cases):
             return operator(*arguments, **(keywords or {}))
 
     with Recorder():
-        step(target.trial(cases, small(cases)))
+        trial = target.trial(cases, small(cases))
+        step(trial)
+        if "w13" in trial.arguments:
+            quantize_int8(trial.arguments["x"], 1, backend=target.backend)
     assert len(calls) >= len(cases.passes)
     for operator, arguments in calls:
         forward = "backward" not in operator.name()
