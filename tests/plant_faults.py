@@ -21,11 +21,15 @@ class Fault(NamedTuple):
     place: str  # module:function, in the package
     old: str
     new: str
-    tests: str  # the file that must catch it
+    tests: str  # the file, or the one test, that must catch it
 
     @property
     def backend(self):
         return "ascend" if "pypto" in self.place else "triton"
+
+    @property
+    def file(self):
+        return f"{self.place.partition(':')[0]}.py"
 
     @property
     def label(self):
@@ -139,12 +143,12 @@ def run_pytest(copy, *arguments):
 
 def catcher(copy, fault):
     """The first test that finds wrong numbers, and a line to print. A kernel that no longer runs proves nothing."""
-    path = copy / "swiglu_kit" / f"{fault.place.partition(':')[0]}.py"
+    path = copy / "swiglu_kit" / fault.file
     source = path.read_text()
     if (faulty := planted(source, fault)) is None:
         return None, f"STALE: the function no longer has {fault.old!r}"
     path.write_text(faulty)
-    report = run_pytest(copy, "-x", "-k", fault.backend, f"tests/{fault.tests}").stdout
+    report = run_pytest(copy, "-x", "-m", fault.backend, f"tests/{fault.tests}").stdout
     path.write_text(source)
     if caught := re.search(r"^FAILED (.*?) - (AssertionError|assert)", report, re.MULTILINE):
         return caught[1], f"caught by {caught[1]}"

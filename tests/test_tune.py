@@ -264,6 +264,21 @@ def test_triton_kernels_of_variants_and_of_training_are_found(target):
     assert found[0].fault(found[0].table.choose(2, **found[0].shape)) is None
 
 
+@pytest.mark.parametrize("fails", ["saving", "limit", None])
+def test_a_forwards_winner_is_checked_with_saving_and_with_a_limit(tmp_path, fails):
+    table = TileTable(str(tmp_path / "tiles.py"), "torch", "toy", ToyTiles)
+
+    def call(gate, up, backend, limit=None):
+        crowded = {"saving": gate.requires_grad, "limit": limit, None: False}[fails]
+        if table.choose(2, m=3, n=8) == ToyTiles(5, 2) and crowded:
+            raise RuntimeError("the tile does not fit")
+        return cases_of("swiglu").function(gate, up, limit=limit, backend=backend)
+
+    cases = dataclasses.replace(cases_of("swiglu"), function=call, tables=[table])
+    [forward] = targets(Trial(cases, {"m": 3, "n": 8}, "torch", CPU))
+    assert forward.fault(ToyTiles(5, 2)) == (fails and "the tile does not fit")
+
+
 @backends("ascend")
 def test_in_the_simulator_later_calls_use_the_winner(simulated, user_file):
     slow = {"tile_m": 16, "vec_m": 1, "vec_n": 64}

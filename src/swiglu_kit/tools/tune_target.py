@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
 
 from swiglu_kit.backends import ascend
 from swiglu_kit.backends.ascend import simulator
@@ -11,6 +12,9 @@ from swiglu_kit.cases import Variant
 from swiglu_kit.tiles import Shape, Tiles, TileTable, bucket
 from swiglu_kit.tools import check, timing
 from swiglu_kit.tools.trial import Trial
+
+# It compiles the clamp in, and leaves the results alone: a value that rounds across a limit would flip its gradient.
+_UNREACHED_LIMIT = 2.0**15
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Target:
     def timer(self, tiles: Tiles, timeout_s: float | None = None) -> Callable[[], float]:
         """What times these settings. In the simulator it may run on another thread, beside others."""
         if check.simulated(self.trial):
-            launches = self._launches(tiles, self.variant)
+            launches = self._launches(tiles, self.pass_, self.variant)
             return lambda: sum(simulator.time_us(launch, timeout_s) for launch in launches)
         return functools.partial(self._measured_us, tiles)
 
@@ -43,21 +47,41 @@ class Target:
                 return timing.measure([call], trial.device, check.pass_limit_us(trial, "forward"))[0]
             return check.measured_us(trial, self.pass_, function)
 
-    def _launches(self, tiles: Tiles, variant: Variant) -> list[ascend.Launch]:
+    def _launches(self, tiles: Tiles, pass_: str, variant: Variant) -> list[ascend.Launch]:
         with self.using(tiles):
-            launches = _dry_run(self.trial, self.pass_, variant)
+            launches = _dry_run(self.trial, pass_, variant)
         # A launcher that derives its own settings from the table's leaves no mark, so then the whole pass counts.
         return [launch for launch in launches if launch.tiles is tiles] or launches
 
+    def _calls(self) -> Iterator[tuple[str, Variant]]:
+        """Each variant of the pass, and each again with the most temporaries: a limit, and saving for the backward."""
+        cases, last = self.trial.cases, self.trial.cases.passes[-1]
+        variants = [variant for pass_, variant in check.runs(self.trial) if pass_ == self.pass_]
+        yield from ((self.pass_, variant) for variant in variants)
+        takes_limit = "limit" in inspect.signature(cases.function).parameters and "limit" not in self.trial.arguments
+        for variant in variants:
+            limited = replace(variant, keywords={"limit": _UNREACHED_LIMIT, **variant.keywords})
+            crowded = limited if takes_limit else variant
+            if last != self.pass_ and self._read_by(last, crowded):
+                yield last, crowded
+            elif takes_limit:
+                yield self.pass_, crowded
+
+    def _read_by(self, pass_: str, variant: Variant) -> bool:
+        asked: list[object] = []
+        with self.table.overridden(lambda itemsize, shape: asked.append((itemsize, bucket(shape)))):
+            _dry_run(self.trial, pass_, variant)
+        return (self.itemsize, bucket(self.shape)) in asked
+
     def fault(self, tiles: Tiles) -> str | None:
-        """Why these settings must not be stored: any variant of the pass misses its golden, or cannot run."""
+        """Why these settings must not be stored: a call that would use them misses its golden, or cannot run."""
         simulated = check.simulated(self.trial)
-        for variant in (variant for pass_, variant in check.runs(self.trial) if pass_ == self.pass_):
+        for pass_, variant in self._calls():
             try:
                 with self.using(tiles), ascend.record() if simulated else contextlib.nullcontext():
-                    verdicts = self.trial.check(self.pass_, **variant.keywords)
-                for launch in self._launches(tiles, variant) if simulated and variant is not self.variant else ():
-                    simulator.time_us(launch)
+                    verdicts = self.trial.check(pass_, **variant.keywords)
+                for launch in self._launches(tiles, pass_, variant) if simulated else ():
+                    simulator.time_us(launch)  # which runs every compiler pass
             except Exception as error:
                 return reason(error)
             for verdict in verdicts:
