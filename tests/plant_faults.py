@@ -33,7 +33,7 @@ class Fault(NamedTuple):
 
     @property
     def label(self):
-        return f"{self.backend} {self.place}: {self.kind}"
+        return f"{self.backend} {self.place}: {self.kind}, for {self.tests}"
 
 
 PYPTO, TRITON = "atoms/swiglu_pypto", "atoms/swiglu_triton"
@@ -44,6 +44,8 @@ PYPTO_FFN, TRITON_FFN = "ops/swiglu_ffn_w8a8/kernels_pypto", "ops/swiglu_ffn_w8a
 PYPTO_QUANT, TRITON_QUANT, TRITON_LINEAR = "atoms/quant_pypto", "atoms/quant_triton", "atoms/linear_triton"
 SWIGLU, FUSED, GRAD = "test_swiglu.py", "test_fused_swiglu.py", "test_fused_swiglu_grad.py"
 GMM, FFN, QUANTIZE = "test_gmm_swiglu_quant.py", "test_swiglu_ffn_w8a8.py", "test_quantize.py"
+PYPTO_MLP, MLP, CODES = "ops/swiglu_mlp/kernels_pypto", "test_swiglu_mlp.py", "test_gmm_swiglu_quant_codes.py"
+IN_BF16 = ".to(tl.bfloat16).to(tl.float32)"
 OVERFLOW, SWAP, SUM = "exp(g)/(1+exp(g))", "swapped gate and up", "BF16 running sum"
 
 # fmt: off
@@ -122,6 +124,75 @@ FAULTS = [
     Fault("truncation", f"{PYPTO_QUANT}:quantize", "CAST_RINT", "CAST_TRUNC", QUANTIZE),
     Fault("truncation", f"{TRITON_QUANT}:to_int8", "127.0) + _ROUNDER",
           "127.0).to(tl.int32).to(tl.float32) + _ROUNDER", QUANTIZE),
+    Fault("truncation", f"{PYPTO_QUANT}:quantize", "CAST_RINT", "CAST_TRUNC", FFN),
+    Fault("truncation", f"{PYPTO_QUANT}:quantize", "CAST_RINT", "CAST_TRUNC", CODES),
+    Fault("truncation", f"{TRITON_QUANT}:to_int8", "127.0) + _ROUNDER",
+          "127.0).to(tl.int32).to(tl.float32) + _ROUNDER", FFN),
+    Fault("truncation", f"{TRITON_QUANT}:to_int8", "127.0) + _ROUNDER",
+          "127.0).to(tl.int32).to(tl.float32) + _ROUNDER", GMM),
+    Fault("truncation", f"{TRITON_GMM}:_to_bf16", " + 0x7FFF + (bits >> 16 & 1)", "", GMM),
+    Fault("no sigmoid", f"{PYPTO}:silu", " / (pypto.exp(gate * -1.0) + 1.0)", " * 1.0", SWIGLU),
+    Fault("no sigmoid", f"{PYPTO}:silu_and_slope", "gate / denominator", "gate * 1.0", SWIGLU),
+    Fault("no sigmoid", f"{PYPTO}:silu_and_slope", "gate / denominator", "gate * 1.0", GRAD),
+    Fault("no sigmoid", f"{TRITON}:swiglu_backward", "clamped * sigma", "clamped", SWIGLU),
+    Fault("no sigmoid", f"{TRITON}:swiglu_backward", "clamped * sigma", "clamped", GRAD),
+    Fault("no sigmoid", f"{TRITON}:swiglu_backward", "clamped * sigma", "clamped", f"{GRAD}::test_recompute"),
+    Fault("no sigmoid", f"{PYPTO_FUSED}:forward", 'swiglu(gate, up, "A", limit)', "gate * up", FUSED),
+    Fault("no sigmoid", f"{PYPTO_FUSED}:forward_b", 'swiglu(gate, up, "B", limit)', "gate * up", FUSED),
+    Fault("no sigmoid", f"{TRITON_FUSED}:forward", "swiglu(gate, up, variant, limit)", "gate * up", FUSED),
+    Fault("no sigmoid", f"{PYPTO_MLP}:_mlp_rows", "swiglu(gate, up, variant, limit)", "gate * up", MLP),
+    Fault("no sigmoid", f"{PYPTO_MLP}:backward_down", "= swiglu(", "= (lambda g, u, *_: g * u)(",
+          f"{MLP}::test_weights_of_mixed_layouts"),
+    Fault(SWAP, f"{PYPTO_MLP}:_mlp_rows", "swiglu(gate, up", "swiglu(up, gate", MLP),
+    Fault(SWAP, f"{PYPTO_MLP}:backward_down", "gate, row, tiles.tile_m)), fp32(row_tile(up,",
+          "up, row, tiles.tile_m)), fp32(row_tile(gate,", f"{MLP}::test_weights_of_mixed_layouts"),
+    Fault("no bias", f"{PYPTO_FUSED}:forward_b", "w_gate, gate_bias", "w_gate, None", FUSED),
+    Fault("no bias", f"{PYPTO_MLP}:_mlp_rows", "biases[2]", "None", f"{MLP}::test_weights_of_mixed_layouts"),
+    Fault("no bias", f"{TRITON_FUSED}:backward_recomputed", "b_gate, b_up, row", "None, b_up, row", GRAD),
+    Fault("no bias", f"{TRITON_LINEAR}:add_splits", "total += tl.load(bias", "total += 0.0 * tl.load(bias", MLP),
+    Fault("no scale", f"{TRITON_LINEAR}:linear", " * load_column(weight_scale, columns, n)", "", FFN),
+    Fault("no scale", f"{TRITON_FFN}:_hidden", "x_scale * up_scale", "up_scale", FFN),
+    *(
+        Fault("no tail", place, f"(0, {rows}.shape[0],", f"(0, {rows}.shape[0] // tiles.tile_m * tiles.tile_m,", tests)
+        for place, rows, tests in [
+            (f"{PYPTO_SWIGLU}:forward", "gate", SWIGLU),
+            (f"{PYPTO_SWIGLU}:backward", "gate", SWIGLU),
+            (f"{PYPTO_FUSED}:forward", "x", FUSED),
+            (f"{PYPTO_FUSED}:backward_input", "dx", GRAD),
+            (f"{PYPTO_MLP}:forward", "x", MLP),
+            (f"{PYPTO_MLP}:backward_down", "dy", f"{MLP}::test_weights_of_mixed_layouts"),
+            (f"{PYPTO_FFN}:quantize_rows", "x", QUANTIZE),
+        ]
+    ),
+    Fault("no tail", f"{PYPTO_SWIGLU}:forward_b", "(gate.shape[0],", "(gate.shape[0] // 8 * 8,", SWIGLU),
+    Fault("no tail", f"{PYPTO_FUSED}:forward_b", "(x.shape[0],", "(x.shape[0] // 8 * 8,", FUSED),
+    Fault("no tail", f"{PYPTO_FUSED}:backward_activation", "dy.shape[0] + tiles.tile_m - 1",
+          "dy.shape[0].max(tiles.tile_m)", GRAD),
+    Fault("no tail", f"{PYPTO_MLP}:forward_static", "if tail > 0", "if end == 0",
+          f"{MLP}::test_static_kernel_over_several_row_tiles"),
+    Fault("no tail", "atoms/blocks_triton:own_block", "(columns < n)", "(columns < n - n % block_n)", SWIGLU),
+    Fault("no tail", f"{TRITON_FUSED}:forward", "tl.cdiv(m, block_m)", "m // block_m", FUSED),
+    Fault("no tail", f"{TRITON_FUSED}:backward_recomputed", "tl.cdiv(n, block_n)", "n // block_n", GRAD),
+    Fault("no tail", f"{TRITON_FUSED}:backward_saved", "(rows < m)", "(rows < m - m % block_m)", GRAD),
+    Fault("no tail", f"{TRITON_FUSED}:add_sums", "range(0, count,", "range(0, count - count % block_m,", GRAD),
+    Fault("no tail", f"{TRITON_LINEAR}:add_splits", "element_ty), columns < n", "element_ty), columns < n - n % block",
+          MLP),
+    Fault("no tail", f"{TRITON_GMM}:decode_tokens", "block * 32 < k", "block * 32 < k - k % 128", GMM),
+    *(
+        Fault(SUM, f"{PYPTO_FUSED}:{kernel}", "swiglu(gate,", "swiglu(fp32(cast(gate, pypto.DT_BF16)),", FUSED)
+        for kernel in ("forward", "forward_b")
+    ),
+    Fault(SUM, f"{PYPTO_FUSED}:backward_input", "through_gate +", "fp32(cast(through_gate, pypto.DT_BF16)) +",
+          f"{GRAD}::test_other_dtypes"),
+    Fault(SUM, f"{PYPTO_MLP}:_mlp_rows", "swiglu(gate,", "swiglu(fp32(cast(gate, pypto.DT_BF16)),",
+          f"{MLP}::test_fp32_with_recompute"),
+    Fault(SUM, f"{PYPTO_GMM}:_grouped", "= product(e, row, rows)", "= fp32(cast(product(e, row, rows), pypto.DT_BF16))",
+          GMM),
+    Fault(SUM, f"{TRITON_FUSED}:add_sums", "tl.sum(total, 0)", f"tl.sum(total{IN_BF16}, 0)", GRAD),
+    Fault(SUM, f"{TRITON_FUSED}:backward_recomputed", "tl.sum(d_gate_block,", f"tl.sum(d_gate_block{IN_BF16},", GRAD),
+    Fault(SUM, f"{TRITON_LINEAR}:linear", "result = block\n", f"result = block{IN_BF16}\n", MLP),
+    Fault(SUM, f"{TRITON_LINEAR}:add_splits", "total.to(y", f"total{IN_BF16}.to(y", MLP),
+    Fault(SUM, f"{TRITON_GMM}:grouped_swiglu", "tokens, both)", f"tokens, both{IN_BF16})", GMM),
 ]
 # fmt: on
 
