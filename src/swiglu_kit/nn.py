@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import linear
+from torch.nn.modules import module as hooks
 
 from swiglu_kit import arguments, backends
 from swiglu_kit.ops.swiglu import swiglu
@@ -79,7 +80,8 @@ def can_fuse(x: Tensor, backend: str | None) -> bool:
     return (
         isinstance(x, Tensor)
         and (backend is not None or _has_kernels(x.device))
-        and not nn.modules.module._has_any_global_hook()
+        and not (hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+        and not (hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
         and not torch._C._are_functorch_transforms_active()
     )
 

@@ -4,7 +4,6 @@ No setting turns them off. They are written after the simulation has ended, so n
 """
 
 import ctypes
-import os
 import subprocess
 
 _WRITERS = "_ZN9CostModel6SimSys11OutputTraceESs", "_ZN9CostModel6SimSys19OutputPerfettoTraceESs"
@@ -13,7 +12,8 @@ _WRITERS = "_ZN9CostModel6SimSys11OutputTraceESs", "_ZN9CostModel6SimSys19Output
 def skip() -> None:
     """Loads empty functions under the writers' names. The first loaded wins, so call this before importing pypto."""
     source = "".join(f'extern "C" void {name}() {{}}' for name in _WRITERS)
-    library = os.memfd_create("unread_traces")  # the temporary folder may forbid running code
+    # In memory, since the temporary folder may forbid running code. Conda's Python has no os.memfd_create.
+    library = ctypes.CDLL(None).memfd_create(b"unread_traces", 0)
     path = f"/proc/self/fd/{library}"
     command = ["g++", "-shared", "-fPIC", "-nostdlib", "-x", "c++", "-", "-o", path]
     subprocess.run(command, input=source, text=True, pass_fds=[library], check=True)
