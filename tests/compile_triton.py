@@ -11,9 +11,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from swiglu_kit import backends, kernel_registry
-from swiglu_kit.backends.triton import launch
+from swiglu_kit import backends, fused_swiglu, kernel_registry, swiglu_mlp
+from swiglu_kit.backends.triton import cublas, launch, layouts
 from swiglu_kit.backends.triton.tiles import MatmulTiles
+from swiglu_kit.ops.gmm_swiglu_quant import tiles as gmm_tiles
 from swiglu_kit.tools import check
 from swiglu_kit.tools.trial import Trial
 
@@ -60,6 +61,12 @@ for name in kernel_registry.names():
             for tiles in chosen:
                 with table.forced(tiles):
                     launch_all(cases)
-launch.row_major(torch.empty(5, 7, dtype=torch.int8).T)
-launch.row_major(torch.empty(5, 7, dtype=torch.bfloat16))
+layouts.row_major(torch.empty(5, 7, dtype=torch.int8).T)
+# The paths that only larger or unaligned operands take.
+gmm_tiles.DECODED_ROWS = 0
+launch_all(kernel_registry.get_op("gmm_swiglu_quant").cases)
+x, weight = torch.empty(100, 4099, dtype=torch.bfloat16), torch.empty(4099, 3073, dtype=torch.bfloat16)
+fused_swiglu(x, weight, weight, backend="triton")
+swiglu_mlp(x[:8, :2], weight[:2], weight[:2], weight[:3073], backend="triton")
+cublas.product(weight.T, weight, torch.empty(3073, 3073, dtype=torch.bfloat16))
 print(json.dumps(sorted(compiled)))

@@ -42,6 +42,7 @@ PYPTO_FUSED, TRITON_FUSED = "ops/fused_swiglu/kernels_pypto", "ops/fused_swiglu/
 PYPTO_GMM, TRITON_GMM = "ops/gmm_swiglu_quant/kernels_pypto", "ops/gmm_swiglu_quant/kernels_triton"
 PYPTO_FFN, TRITON_FFN = "ops/swiglu_ffn_w8a8/kernels_pypto", "ops/swiglu_ffn_w8a8/kernels_triton"
 PYPTO_QUANT, TRITON_QUANT, TRITON_LINEAR = "atoms/quant_pypto", "atoms/quant_triton", "atoms/linear_triton"
+TRITON_SHIFTED, PATHS = "atoms/unaligned_triton", "test_triton_paths.py"
 SWIGLU, FUSED, GRAD = "test_swiglu.py", "test_fused_swiglu.py", "test_fused_swiglu_grad.py"
 GMM, FFN, QUANTIZE = "test_gmm_swiglu_quant.py", "test_swiglu_ffn_w8a8.py", "test_quantize.py"
 PYPTO_MLP, MLP, CODES = "ops/swiglu_mlp/kernels_pypto", "test_swiglu_mlp.py", "test_gmm_swiglu_quant_codes.py"
@@ -77,8 +78,10 @@ FAULTS = [
     Fault(SWAP, f"{PYPTO_FUSED}:backward_activation", "d_gate_tile, d_up_tile =", "d_up_tile, d_gate_tile =", GRAD),
     Fault(SWAP, f"{PYPTO_FUSED}:backward_weights", "row_tile(d_gate,", "row_tile(d_up,", GRAD),
     Fault(SWAP, f"{PYPTO_FUSED}:backward_input", "), w_gate, ", "), w_up, ", GRAD),
-    Fault(SWAP, f"{TRITON_SWIGLU}:forward", "swiglu(gate_block, up_block", "swiglu(up_block, gate_block", SWIGLU),
-    Fault(SWAP, f"{TRITON_SWIGLU}:backward", "gate_block, up_block, limit", "up_block, gate_block, limit", SWIGLU),
+    Fault(SWAP, f"{TRITON_SWIGLU}:_forward_block", "swiglu(gate_block, up_block",
+          "swiglu(up_block, gate_block", SWIGLU),
+    Fault(SWAP, f"{TRITON_SWIGLU}:_backward_block", "gate_block, up_block, limit",
+          "up_block, gate_block, limit", SWIGLU),
     Fault(SWAP, f"{TRITON_FUSED}:forward", "swiglu(gate, up", "swiglu(up, gate", FUSED),
     Fault(SWAP, f"{TRITON_FUSED}:backward_saved", "gate_block, up_block, limit", "up_block, gate_block, limit", GRAD),
     Fault(SWAP, f"{TRITON_FUSED}:backward_recomputed", "gate, up, limit", "up, gate, limit", GRAD),
@@ -119,7 +122,7 @@ FAULTS = [
     Fault("no scale", f"{PYPTO_QUANT}:dequantize", " * row_scale", "", FFN),
     Fault("no scale", f"{PYPTO_QUANT}:dequantize", " * fp32(column_scale)", "", FFN),
     Fault("no scale", f"{TRITON_FFN}:_hidden", "w13_scale + n + columns", "w13_scale + columns", FFN),
-    Fault("no scale", f"{TRITON_LINEAR}:linear", " * load_column(x_scale, rows, m).T", "", FFN),
+    Fault("no scale", f"{TRITON_LINEAR}:_finished", " * load_column(x_scale, rows, m)", "", FFN),
 
     Fault("truncation", f"{PYPTO_QUANT}:quantize", "CAST_RINT", "CAST_TRUNC", QUANTIZE),
     Fault("truncation", f"{TRITON_QUANT}:to_int8", "127.0) + _ROUNDER",
@@ -149,8 +152,8 @@ FAULTS = [
     Fault("no bias", f"{PYPTO_FUSED}:forward_b", "w_gate, gate_bias", "w_gate, None", FUSED),
     Fault("no bias", f"{PYPTO_MLP}:_mlp_rows", "biases[2]", "None", f"{MLP}::test_weights_of_mixed_layouts"),
     Fault("no bias", f"{TRITON_FUSED}:backward_recomputed", "b_gate, b_up, row", "None, b_up, row", GRAD),
-    Fault("no bias", f"{TRITON_LINEAR}:add_splits", "total += tl.load(bias", "total += 0.0 * tl.load(bias", MLP),
-    Fault("no scale", f"{TRITON_LINEAR}:linear", " * load_column(weight_scale, columns, n)", "", FFN),
+    Fault("no bias", f"{TRITON_LINEAR}:_finished", "+= load_block(add", "+= 0.0 * load_block(add", MLP),
+    Fault("no scale", f"{TRITON_LINEAR}:_finished", " * load_column(weight_scale, columns, n).T", "", FFN),
     Fault("no scale", f"{TRITON_FFN}:_hidden", "x_scale * up_scale", "up_scale", FFN),
     *(
         Fault("no tail", place, f"(0, {rows}.shape[0],", f"(0, {rows}.shape[0] // tiles.tile_m * tiles.tile_m,", tests)
@@ -170,13 +173,12 @@ FAULTS = [
           "dy.shape[0].max(tiles.tile_m)", GRAD),
     Fault("no tail", f"{PYPTO_MLP}:forward_static", "if tail > 0", "if end == 0",
           f"{MLP}::test_static_kernel_over_several_row_tiles"),
-    Fault("no tail", "atoms/blocks_triton:own_block", "(columns < n)", "(columns < n - n % block_n)", SWIGLU),
+    Fault("no tail", "atoms/blocks_triton:_places", "(rows < height)", "(rows < height - 1)", SWIGLU),
     Fault("no tail", f"{TRITON_FUSED}:forward", "tl.cdiv(m, block_m)", "m // block_m", FUSED),
     Fault("no tail", f"{TRITON_FUSED}:backward_recomputed", "tl.cdiv(n, block_n)", "n // block_n", GRAD),
-    Fault("no tail", f"{TRITON_FUSED}:backward_saved", "(rows < m)", "(rows < m - m % block_m)", GRAD),
+    Fault("no tail", f"{TRITON_FUSED}:backward_saved", "dy, rows, columns, m", "dy, rows, columns, m - m % 2", GRAD),
     Fault("no tail", f"{TRITON_FUSED}:add_sums", "range(0, count,", "range(0, count - count % block_m,", GRAD),
-    Fault("no tail", f"{TRITON_LINEAR}:add_splits", "element_ty), columns < n", "element_ty), columns < n - n % block",
-          MLP),
+    Fault("no tail", f"{TRITON_LINEAR}:load_sums", "range(1, sums.splits)", "range(1, sums.splits - 1)", PATHS),
     Fault("no tail", f"{TRITON_GMM}:decode_tokens", "block * 32 < k", "block * 32 < k - k % 128", GMM),
     *(
         Fault(SUM, f"{PYPTO_FUSED}:{kernel}", "swiglu(gate,", "swiglu(fp32(cast(gate, pypto.DT_BF16)),", FUSED)
@@ -190,9 +192,19 @@ FAULTS = [
           GMM),
     Fault(SUM, f"{TRITON_FUSED}:add_sums", "tl.sum(total, 0)", f"tl.sum(total{IN_BF16}, 0)", GRAD),
     Fault(SUM, f"{TRITON_FUSED}:backward_recomputed", "tl.sum(d_gate_block,", f"tl.sum(d_gate_block{IN_BF16},", GRAD),
-    Fault(SUM, f"{TRITON_LINEAR}:linear", "result = block\n", f"result = block{IN_BF16}\n", MLP),
-    Fault(SUM, f"{TRITON_LINEAR}:add_splits", "total.to(y", f"total{IN_BF16}.to(y", MLP),
+    Fault(SUM, f"{TRITON_LINEAR}:_finished", "result = sums\n", f"result = sums{IN_BF16}\n", MLP),
+    Fault(SUM, f"{TRITON_LINEAR}:add_splits", "_finished(total", f"_finished(total{IN_BF16}", PATHS),
     Fault(SUM, f"{TRITON_GMM}:grouped_swiglu", "tokens, both)", f"tokens, both{IN_BF16})", GMM),
+
+    Fault(SUM, f"{TRITON_GMM}:grouped_swiglu", "weights.T, both)", f"weights.T, both{IN_BF16})", PATHS),
+    Fault(SUM, f"{TRITON_SHIFTED}:shifted_linear", "tokens, block,", f"tokens, block{IN_BF16},", PATHS),
+    Fault(SWAP, f"{TRITON_FUSED}:activate_sums", "swiglu(gate, up", "swiglu(up, gate", PATHS),
+    Fault("no sigmoid", f"{TRITON_FUSED}:activate_sums", "swiglu(gate, up, variant, limit)", "gate * up", PATHS),
+    Fault("no bias", f"{TRITON_FUSED}:activate_sums", "up += load_column", "up += 0.0 * load_column", PATHS),
+    Fault("no tail", f"{TRITON_SHIFTED}:shifted_linear", "k + shift)", "k)", PATHS),
+    Fault("no tail", f"{TRITON_SHIFTED}:arrange_tokens", "depth < k", "depth < k - 1", PATHS),
+    Fault("neighbours leak", f"{TRITON_SHIFTED}:shifted_linear", "(steps >= shift)", "(steps >= 0)", PATHS),
+    Fault("written twice", f"{TRITON_LINEAR}:linear", "rows < i * block_m", "rows < 0", PATHS),
 ]
 # fmt: on
 

@@ -11,7 +11,13 @@ import pytest
 from support import backends
 
 ROOT = Path(__file__).parent.parent
-SHARED = ("linear_triton.linear", "linear_triton.add_splits", "blocks_triton.copy")
+SHARED = (
+    "linear_triton.linear",
+    "linear_triton.add_splits",
+    "blocks_triton.copy",
+    "unaligned_triton.arrange_tokens",
+    "unaligned_triton.shifted_linear",
+)
 
 
 def launched_kernels():

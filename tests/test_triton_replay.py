@@ -28,11 +28,11 @@ CALLS = 3  # a signature is seen, then recorded, then replayed
 @pytest.fixture
 def replays(accelerator, monkeypatch):
     """Counts the replays."""
-    from swiglu_kit.backends.triton import replay
+    from swiglu_kit.backends.triton import recording
 
-    count, run = [], replay._Plan.run
+    count, run = [], recording.Plan.run
     monkeypatch.setattr(outputs, "_poisoned", False)
-    monkeypatch.setattr(replay._Plan, "run", lambda *arguments: (count.append(1), run(*arguments))[1])
+    monkeypatch.setattr(recording.Plan, "run", lambda *arguments: (count.append(1), run(*arguments))[1])
     return count
 
 
@@ -59,6 +59,35 @@ def test_calls_that_copy_an_operand_copy_it_each_time(accelerator, replays, case
     for trial in trials:
         trial.arguments |= {name: LAYOUTS[layout](tensor) for name, tensor in tensors_of(trial).items()}
     assert_each_call_matches_a_fresh_launch(trials)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("swiglu_mlp", {"m": 300, "h": 256, "i": 512}),
+        ("swiglu_mlp", {"m": 20, "h": 1001, "i": 1030}),
+        ("swiglu_mlp", {"m": 300, "h": 1001, "i": 1030}),
+        ("fused_swiglu", {"m": 300_000, "k": 64, "n": 256}),
+    ],
+    ids=["cuBLAS", "in place", "padded", "chunks"],
+)
+def test_a_whole_training_step_is_replayed(accelerator, replays, name, shape, recompute):
+    for seed in range(CALLS + 1):
+        trial = accelerator.trial(cases_of(name), shape, seed=seed)
+        replays.clear()
+        got = step(trial, trial.ours(recompute=recompute))
+    assert len(replays) == 2
+    with outputs.poisoned():
+        assert_same_bits(got, step(trial, trial.ours(recompute=recompute)))
+
+
+def test_a_replay_made_in_inference_mode_works_outside_it(accelerator, replays):
+    trial = accelerator.trial(cases_of("swiglu_mlp"), {"m": 200, "h": 192, "i": 320})
+    with torch.inference_mode():
+        for _ in range(CALLS + 1):
+            trial.forward(trial.ours())
+    assert_right(trial, {"forward": trial.forward(trial.ours())})
 
 
 def test_one_tensor_passed_twice_is_not_mistaken_for_the_rule(accelerator, replays):

@@ -76,9 +76,9 @@ def limit_of_saved(limit: float | None, dtype: torch.dtype) -> float | None:
     return None if limit is None else torch.tensor(limit, dtype=dtype, device="cpu").item()
 
 
-def _allocate(x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Any, b_up: Any, save: bool, *_: Any) -> Any:
-    shape = x.shape[0], w_gate.shape[1]
-    return outputs.empty(x, shape), outputs.empty(x, shape if save else (0,)), outputs.empty(x, shape if save else (0,))
+def _allocate(x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Any, b_up: Any, save: bool, *_: Any) -> list[Tensor]:
+    """y, then gate and up if they are saved."""
+    return [outputs.empty(x, (x.shape[0], w_gate.shape[1])) for _ in range(3 if save else 1)]
 
 
 def _compute(
@@ -91,16 +91,16 @@ def _compute(
     variant: str,
     limit: float | None,
     backend: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     kernels, operands = backends.load(__name__, backend, x.device), Operands(x, w_gate, w_up, b_gate, b_up)
-    y, gate, up = _allocate(*operands, save)
+    y, *saved = results = _allocate(*operands, save)
     if y.numel():
-        kernels.forward(operands, y, (gate, up) if save else None, variant, limit)
-    return y, gate, up
+        kernels.forward(operands, y, tuple(saved) or None, variant, limit)
+    return results
 
 
 def allocate_gradients(dy: Tensor, wanted: list[bool], *operands: Any) -> list[Tensor]:
-    return [outputs.gradient_for(operand, want, dy) for operand, want in zip(operands, wanted, strict=False)]
+    return [outputs.gradient_for(operand) for operand, want in zip(operands, wanted, strict=False) if want]
 
 
 def _compute_gradients(
@@ -120,14 +120,14 @@ def _compute_gradients(
     gradients = allocate_gradients(dy, wanted, *operands)
     if not dy.numel():
         return [gradient.zero_() for gradient in gradients]
-    targets = Gradients(*outputs.only(gradients, wanted))
+    targets = Gradients(*outputs.spread(gradients, wanted))
     backends.load(__name__, backend, x.device).backward(
         dy, operands, None if gate is None else (gate, up), targets, limit
     )
     return gradients
 
 
-def save_operands(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def save_operands(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     *operands, save, _, ctx.limit, ctx.backend = inputs
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -137,12 +137,12 @@ def save_operands(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tenso
 def differentiate_with(backward: Callable[..., list[Tensor]]) -> Callable[..., tuple[Tensor | None, ...]]:
     """Autograd's `backward`, for an operator whose operands are followed by save, variant, limit and backend."""
 
-    def differentiate(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        if dy is None:
+    def differentiate(ctx: Any, d_results: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+        if (dy := d_results[0]) is None:
             return (None,) * len(ctx.needs_input_grad)
         wanted = list(ctx.needs_input_grad[:-4])
         gradients = backward(dy, wanted, *ctx.saved_tensors, ctx.limit, ctx.backend)
-        return *outputs.only(gradients, wanted), None, None, None, None
+        return *outputs.spread(gradients, wanted), None, None, None, None
 
     return differentiate
 

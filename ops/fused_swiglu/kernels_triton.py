@@ -11,12 +11,16 @@ from triton.language import constexpr, tensor
 from swiglu_kit.atoms.blocks_triton import (
     add_product,
     await_previous,
+    first_row,
     grouped_block,
     load_block,
     load_column,
+    load_weights,
+    own_block,
     store_block,
     store_transposed,
 )
+from swiglu_kit.atoms.linear_triton import load_sums
 from swiglu_kit.atoms.swiglu_triton import for_backward, swiglu, swiglu_backward
 
 
@@ -49,8 +53,8 @@ def _project(
         up = tl.zeros((block_n, block_m), tl.float32)
         for depth in range(0, k, block_k):
             tokens = x.load([row, depth]).T
-            gate = add_product(gate, w_gate, tokens, depth, column, k_major, precision)
-            up = add_product(up, w_up, tokens, depth, column, k_major, precision)
+            gate = add_product(gate, load_weights(w_gate, depth, column, k_major), tokens, k_major, precision)
+            up = add_product(up, load_weights(w_up, depth, column, k_major), tokens, k_major, precision)
     else:
         both = tl.zeros((block_m, 2 * block_n), tl.float32)
         for depth in range(0, k, block_k):
@@ -104,13 +108,43 @@ def forward(
         flatten=flatten,
     ):
         i, j = grouped_block(index, blocks_m, blocks_n, group)
-        row, column = i * block_m, j * block_n
+        row, column = first_row(i, m, block_m), j * block_n
         gate, up = _project(x, w_gate, w_up, up_first, b_gate, b_up, row, column, k, n, k_major, precision, block_n)
         if saved_gate is not None:
             kept_gate, kept_up = for_backward(gate, up, limit)
             store_transposed(saved_gate, row, column, kept_gate)
             store_transposed(saved_up, row, column, kept_up)
         store_transposed(y, row, column, swiglu(gate, up, variant, limit))
+
+
+@triton.jit(do_not_specialize=["m"])
+def activate_sums(
+    gate_sums: tl.tuple,
+    up_sums: tl.tuple,
+    b_gate: tensor,
+    b_up: tensor,
+    y: tl.tuple,
+    saved_gate: tl.tuple,
+    saved_up: tl.tuple,
+    m: tensor,
+    n: tensor,
+    limit: tensor,
+    variant: constexpr,
+    block: constexpr,
+    chained: constexpr,
+) -> None:
+    """The results of `forward`, from the `linear.Sums` of its two products."""
+    rows, columns = own_block(n, 1, block)
+    await_previous(chained)
+    gate, up = load_sums(gate_sums, rows, columns, m), load_sums(up_sums, rows, columns, m)
+    if b_gate is not None:
+        gate += load_column(b_gate, columns, n).T
+    if b_up is not None:
+        up += load_column(b_up, columns, n).T
+    kept_gate, kept_up = for_backward(gate, up, limit)
+    store_block(saved_gate, rows, columns, m, kept_gate)
+    store_block(saved_up, rows, columns, m, kept_up)
+    store_block(y, rows, columns, m, swiglu(gate, up, variant, limit))
 
 
 @triton.jit(do_not_specialize=["m", "up_first"])
@@ -167,15 +201,12 @@ def _store_sums(sums: tensor, i: tensor, columns: tensor, n: tensor, gate_sum: t
 
 @triton.jit(do_not_specialize=["m"])
 def backward_saved(
-    dy: tensor,
-    dy_strides: tl.tuple,
-    gate: tensor,
-    up: tensor,
-    d_gate: tensor,
-    d_up: tensor,
-    d_stride: tensor,
-    y: tensor,
-    y_stride: tensor,
+    dy: tl.tuple,
+    gate: tl.tuple,
+    up: tl.tuple,
+    d_gate: tl.tuple,
+    d_up: tl.tuple,
+    y: tl.tuple,
     sums: tensor,
     m: tensor,
     n: tensor,
@@ -185,7 +216,7 @@ def backward_saved(
     steps: constexpr,
     chained: constexpr,
 ) -> None:
-    """The same results from saved gate and up, which are contiguous. A program takes `steps` blocks of rows."""
+    """The same results from saved gate and up. A program takes `steps` blocks of rows."""
     i, j = grouped_block(tl.program_id(0), tl.cdiv(m, steps * block_m), tl.cdiv(n, block_n), 1)
     columns = j * block_n + tl.arange(0, block_n)
     await_previous(chained)
@@ -193,14 +224,13 @@ def backward_saved(
     up_sum = tl.zeros((block_m, block_n), tl.float32)
     for step in range(steps):
         rows = (i * steps + step) * block_m + tl.arange(0, block_m)
-        mask = (rows < m)[:, None] & (columns < n)[None, :]
-        dy_block = load_block(dy, dy_strides, rows, columns, mask).to(tl.float32)
-        gate_block = load_block(gate, (n, 1), rows, columns, mask).to(tl.float32)
-        up_block = load_block(up, (n, 1), rows, columns, mask).to(tl.float32)
+        dy_block = load_block(dy, rows, columns, m).to(tl.float32)
+        gate_block = load_block(gate, rows, columns, m).to(tl.float32)
+        up_block = load_block(up, rows, columns, m).to(tl.float32)
         d_gate_block, d_up_block = swiglu_backward(dy_block, gate_block, up_block, limit)
-        store_block(d_gate, d_stride, rows, columns, mask, d_gate_block)
-        store_block(d_up, d_stride, rows, columns, mask, d_up_block)
-        store_block(y, y_stride, rows, columns, mask, swiglu(gate_block, up_block, "A", limit))
+        store_block(d_gate, rows, columns, m, d_gate_block)
+        store_block(d_up, rows, columns, m, d_up_block)
+        store_block(y, rows, columns, m, swiglu(gate_block, up_block, "A", limit))
         gate_sum += d_gate_block
         up_sum += d_up_block
     if sums is not None:
@@ -224,9 +254,8 @@ def add_sums(
     total = tl.zeros((block_m, block_n), tl.float32)
     for start in tl.range(0, count, block_m, num_stages=4):
         rows = start + tl.arange(0, block_m)
-        total += load_block(
-            sums + half * n, (2 * n, 1), rows, columns, (rows < count)[:, None] & (columns < n)[None, :]
-        )
+        mask = (rows < count)[:, None] & (columns < n)[None, :]
+        total += tl.load(sums + (2 * rows.to(tl.int64) + half)[:, None] * n + columns[None, :], mask, 0.0)
     db = tl.sum(total, 0)
     if db_gate is not None:
         tl.store(db_gate + columns, db.to(db_gate.dtype.element_ty), (columns < n) & (half == 0))

@@ -1,5 +1,6 @@
 """Launches the Triton kernels, and gives the backward's plain products to cuBLAS."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,41 +8,43 @@ from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.cublas import product
-from swiglu_kit.backends.triton.launch import (
-    card,
-    cdiv,
+from swiglu_kit.backends.triton.cublas import product, suits_cublas, whole_sums, with_many_products
+from swiglu_kit.backends.triton.launch import card, cdiv, dot_precision, launch
+from swiglu_kit.backends.triton.layouts import (
+    ALIGNMENT,
     copy,
     describable,
     descriptor,
-    dot_precision,
-    launch,
+    is_transposed,
     padded,
-    padded_width,
     paired,
     row_major,
+    strided,
     weight_descriptors,
 )
+from swiglu_kit.backends.triton.linear import SUMMED_COLUMNS, Sums, reads_shifted, shifted_sums
 from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.backends.triton.tiles import PersistentTiles
+from swiglu_kit.backends.triton.waves import GatedTiles
 from swiglu_kit.tiles import TileTable
 
 from . import Gradients, Operands, Saved, kernels_triton, limit_of_saved, tiles
 
+_Targets = tuple[Tensor | None, ...]  # y, gate and up
 _Biases = tuple[Tensor | None, Tensor | None]
 
 
-def _choose(table: TileTable, operands: Operands) -> PersistentTiles:
+def _choose(table: TileTable, operands: Operands) -> Any:
     x, itemsize = operands.x, operands.x.itemsize
     chosen = table.choose(itemsize, m=x.shape[0], k=x.shape[1], n=operands.w_gate.shape[1])
     return chosen.within(card(x.device).shared_bytes, itemsize)
 
 
 def _project(
-    kernel: Any, t: PersistentTiles, operands: Operands, matrices: tuple[Tensor | None, ...], *more: Any
+    kernel: Any, t: PersistentTiles, operands: Operands, matrices: Sequence[Tensor | None], *more: Any
 ) -> None:
     """Launches a kernel that computes gate and up, and reads or writes these describable [M, N] matrices."""
-    x, w_gate, w_up, b_gate, b_up = operands
+    x, w_gate, w_up, _, _ = operands
     (m, k), n = x.shape, w_gate.shape[1]
     weights, k_major = weight_descriptors((w_gate, w_up), t.block_k, t.block_n)
     pair = paired(*weights) if kernel is kernels_triton.forward and t.programs == 1 and k_major else None
@@ -53,7 +56,7 @@ def _project(
         x.device,
         descriptor(row_major(x), t.block_m, t.block_k),
         *((*weights, None) if pair is None else (pair[0], None, pair[1])),
-        *(None if bias is None else bias.contiguous() for bias in (b_gate, b_up)),
+        *_biases(operands),
         *(m, k, n),
         *(descriptor(matrix, t.block_m, t.block_n) for matrix in matrices),
         *more,
@@ -63,18 +66,45 @@ def _project(
     )
 
 
-@replayed
-@compiled_ahead(lambda operands, y, saved, *_: (operands.x, y, saved))
-def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
-    targets = (y, *(saved or (None, None)))
-    written = tuple(
-        target if target is None or describable(target) else padded(target, target.shape) for target in targets
-    )
-    table = tiles.TRITON_FORWARD if saved is None else tiles.TRITON_FORWARD_SAVING
-    _project(kernels_triton.forward, _choose(table, operands), operands, written, limit, variant)
+def _biases(operands: Operands) -> list[Tensor | None]:
+    return [None if bias is None else bias.contiguous() for bias in (operands.b_gate, operands.b_up)]
+
+
+def _activate(sums: list[Sums], operands: Operands, targets: _Targets, *options: Any) -> None:
+    m, n = len(operands.x), operands.w_gate.shape[1]
+    warps, block = (1, SUMMED_COLUMNS) if sums[0].splits.value > 1 else (4, 8 * SUMMED_COLUMNS)
+    arguments = *sums, *_biases(operands), *map(strided, targets), m, n, *options, block
+    launch(kernels_triton.activate_sums, (m * cdiv(n, block),), operands.x.device, *arguments, num_warps=warps)
+
+
+def _forward_fused(t: GatedTiles, operands: Operands, targets: _Targets, *options: Any) -> None:
+    x, (k, n) = row_major(operands.x), operands.w_gate.shape
+    written = [target if target is None or describable(target) else padded(target, target.shape) for target in targets]
+
+    def project(own: GatedTiles, columns: slice) -> None:
+        cut: list[Any] = [None if tensor is None else tensor[..., columns] for tensor in (*operands[1:], *written)]
+        _project(kernels_triton.forward, own, Operands(x, *cut[:4]), cut[4:], *options)
+
+    project(t, slice(n - t.tail))
+    if t.tail:
+        tail = t.for_tail({"m": t.row_class(len(x)), "k": k, "n": t.tail})
+        project(tail.within(card(x.device).shared_bytes, x.itemsize), slice(n - t.tail, n))
     for target, values in zip(targets, written, strict=True):
         if target is not None and values is not None and values is not target:
             copy(values, target)
+
+
+@replayed
+@compiled_ahead(lambda operands, y, saved, *_: (operands.x, y, saved))
+def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
+    x, weights, targets = operands.x, (operands.w_gate, operands.w_up), (y, *(saved or (None, None)))
+    t = _choose(tiles.TRITON_FORWARD if saved is None else tiles.TRITON_FORWARD_SAVING, operands)
+    if all(reads_shifted(x, weight) for weight in weights):
+        _activate([shifted_sums(x, weight) for weight in weights], operands, targets, limit, variant)
+    elif t.cublas and all(map(suits_cublas, (x, y, *weights))):
+        _activate([whole_sums(x, weight) for weight in weights], operands, targets, limit, variant)
+    else:
+        _forward_fused(t, operands, targets, limit, variant)
 
 
 def _add_sums(sums: Tensor, db: _Biases) -> None:
@@ -83,7 +113,6 @@ def _add_sums(sums: Tensor, db: _Biases) -> None:
     launch(kernels_triton.add_sums, (cdiv(n, block_n), 2), sums.device, sums, *db, count, n, block_m, block_n)
 
 
-@replayed
 def _activation_backward(
     dy: Tensor,
     operands: Operands,
@@ -112,8 +141,8 @@ def _activation_backward(
             kernels_triton.backward_saved,
             (cdiv(m, steps * t.block_m) * cdiv(n, t.block_n),),
             dy.device,
-            *(dy, dy.stride(), saved[0].contiguous(), saved[1].contiguous()),
-            *(*d_out, d_out[0].stride(0), y, None if y is None else y.stride(0), sums),
+            *map(strided, (dy, *saved, *d_out, y)),
+            sums,
             *(m, n, limit_of_saved(limit, dy.dtype), t.block_m, t.block_n, steps),
             num_warps=t.warps,
         )
@@ -135,6 +164,15 @@ def _backward_apart(
             product(x.T, d_out, dw)
 
 
+def _side_by_side(w_gate: Tensor, w_up: Tensor) -> Tensor:
+    """[K, 2N], in the weights' own order."""
+    k, n = w_gate.shape
+    both = padded(w_gate, (2 * n, k)).T if is_transposed(w_gate) else padded(w_gate, (k, 2 * n))
+    copy(w_gate, both[:, :n])
+    copy(w_up, both[:, n:])
+    return both
+
+
 def _backward_merged(
     dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gradients, y: Tensor | None, limit: float | None
 ) -> None:
@@ -149,7 +187,7 @@ def _backward_merged(
     step = cdiv(m, 256 * cdiv(m, most)) * 256
     d_both = outputs.empty(x, (min(step, m), 2 * n))
     d_out = d_both[:, :n], d_both[:, n:]
-    weights = None if gradients.x is None else torch.cat([w_gate.T, w_up.T])
+    weights = None if gradients.x is None else _side_by_side(w_gate, w_up).T
     dw = None if gradients.w_gate is None else outputs.empty(x, (2 * n, k), torch.float32)
     summed = gradients.b_gate is not None or gradients.b_up is not None
     sums = outputs.empty(x, (cdiv(m, step), 2, n), torch.float32) if summed else None
@@ -166,12 +204,14 @@ def _backward_merged(
         if dw is not None:
             product(d_both.T, own.x, dw, add=dw if start else None)
     if dw is not None and gradients.w_gate is not None and gradients.w_up is not None:
-        gradients.w_gate.copy_(dw[:n].T)
-        gradients.w_up.copy_(dw[n:].T)
+        copy(dw[:n].T, gradients.w_gate)
+        copy(dw[n:].T, gradients.w_up)
     if sums is not None:
         _add_sums(sums, (gradients.b_gate, gradients.b_up))
 
 
+@with_many_products
+@replayed
 @compiled_ahead(lambda dy, operands, saved, gradients, limit, y=None: (dy, operands.x, saved, gradients.x, y))
 def backward(
     dy: Tensor,
@@ -184,5 +224,5 @@ def backward(
     """Also writes the forward's result again into `y`, if one is given: a describable matrix, which may be dy."""
     m, n = dy.shape
     both_or_neither = (gradients.w_gate is None) == (gradients.w_up is None)
-    merged = m > 4 * n and padded_width(n, dy.itemsize) == n and both_or_neither
+    merged = m > 4 * n and n * dy.itemsize % ALIGNMENT == 0 and both_or_neither
     (_backward_merged if merged else _backward_apart)(dy, operands, saved, gradients, y, limit)

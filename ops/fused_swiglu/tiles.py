@@ -6,6 +6,7 @@ from typing import Any
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 from swiglu_kit.backends.triton.tiles import WAVE, ElementwiseTiles, PersistentTiles, blocks
+from swiglu_kit.backends.triton.waves import GatedTiles, SavingTiles
 from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunable
 
 
@@ -21,15 +22,6 @@ class SummingTiles(ElementwiseTiles):
     def by_rule(cls, shape: Shape) -> Any:
         # Long walks only where that leaves several waves of programs.
         return cls(2, 512, steps=next((steps for steps in (32, 8) if blocks(shape, 2 * steps, 512) > 8 * WAVE), 2))
-
-
-@dataclass(frozen=True)
-class SavingTiles(PersistentTiles):
-    @classmethod
-    def by_rule(cls, shape: Shape) -> Any:
-        # With a short K the three stores weigh most, and programs that start in order write in order.
-        tiles = super().by_rule(shape)
-        return replace(tiles, programs=0, store_stages=1) if shape["k"] <= 512 else tiles
 
 
 @dataclass(frozen=True)
@@ -113,7 +105,7 @@ ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)
 ASCEND_ACTIVATION = TileTable(__file__, "ascend", "backward_activation", VectorTiles)
 ASCEND_WEIGHTS = TileTable(__file__, "ascend", "backward_weights", WeightTiles)
 ASCEND_INPUT = TileTable(__file__, "ascend", "backward_input", InputTiles)
-TRITON_FORWARD = TileTable(__file__, "triton", "forward", PersistentTiles)
+TRITON_FORWARD = TileTable(__file__, "triton", "forward", GatedTiles)
 TRITON_FORWARD_SAVING = TileTable(__file__, "triton", "forward_saving", SavingTiles)
 TRITON_RECOMPUTED = TileTable(__file__, "triton", "backward_recomputed", RecomputingTiles)
 TRITON_SAVED = TileTable(__file__, "triton", "backward_saved", SummingTiles)

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from swiglu_kit.atoms.blocks_triton import INTERPRETED, await_previous, grouped_block, settled, store_block
-from swiglu_kit.atoms.quant_triton import decode_e4m3, decode_e8m0, quantize_row
+from swiglu_kit.atoms.quant_triton import decode_e4m3, decode_e4m3_pairs, decode_e8m0, quantize_row
 from swiglu_kit.atoms.swiglu_triton import swiglu
 
 
@@ -22,6 +22,17 @@ def _reordered(block: tensor) -> tensor:
     rows: constexpr = block.shape[0]
     depth: constexpr = block.shape[1]
     return block.reshape(rows, depth // 16, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(rows, depth)
+
+
+@triton.jit
+def _dealt(block: tensor, back: constexpr) -> tensor:
+    """Reorders rows so that those which a thread feeds to a dot are neighbours in a [K, N] weight, or undoes that."""
+    rows: constexpr = block.shape[0]
+    width: constexpr = block.shape[1]
+    if back:
+        return block.reshape(rows // 64, 4, 2, 8, width).permute(1, 3, 0, 2, 4).reshape(rows, width)
+    else:
+        return block.reshape(4, 8, rows // 64, 2, width).permute(2, 0, 3, 1, 4).reshape(rows, width)
 
 
 @triton.jit
@@ -79,12 +90,26 @@ def _weights(
     rows: constexpr = scales.block_shape[3]
     pairs: constexpr = scales.block_shape[1]
     if k_major:
-        block = codes.load([expert, 0, column, depth]).reshape(rows, pairs * 64)
+        values = decode_e4m3(codes.load([expert, 0, column, depth]).reshape(rows, pairs * 64), capability)
     else:
-        block = codes.load([expert, depth, 0, column]).reshape(pairs * 64, rows).T
+        block = codes.load([expert, 0, depth, column]).permute(0, 2, 1, 3).reshape(pairs * 64, rows)
+        values = decode_e4m3_pairs(block, capability).T
     scale = scales.load([expert, depth // 64, 0, 2 * column]).reshape(pairs, rows, 2).permute(1, 0, 2)
     scale = decode_e8m0(scale).to(dtype).reshape(rows, 2 * pairs, 1).broadcast_to(rows, 2 * pairs, 32)
-    return decode_e4m3(_reordered(block), capability).to(dtype) * scale.reshape(rows, pairs * 64)
+    return _reordered(values).to(dtype) * scale.reshape(rows, pairs * 64)
+
+
+@triton.jit
+def decode_weights(
+    weight: tensor, weight_scale: tensor, decoded: tensor, k_major: constexpr, capability: constexpr, chained: constexpr
+) -> None:
+    """decoded [2E, n, k] = weight * weight_scale, reordered, for experts with so many tokens that this pays."""
+    block_n: constexpr = decoded.block_shape[1]
+    block_k: constexpr = decoded.block_shape[2]
+    depth, column, expert = tl.program_id(0) * block_k, tl.program_id(1) * block_n, tl.program_id(2)
+    await_previous(chained)
+    block = _weights(weight, weight_scale, expert, depth, column, decoded.dtype, k_major, capability)
+    decoded.store([2 * expert, column, depth], block.reshape(2, block_n, block_k))
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -93,7 +118,7 @@ def grouped_swiglu(
     weight: tensor,
     weight_scale: tensor,
     group_list: tensor,
-    hidden: tensor,
+    hidden: tl.tuple,
     count: tensor,
     m: tensor,
     k: tensor,
@@ -109,10 +134,11 @@ def grouped_swiglu(
     """hidden = swiglu(x @ weight[e]) on the rows of each expert e. `slots` is at least their `count`.
 
     The grid has room for any routing. A program finds the expert of its row block, or that there is none.
+    With `weight_scale` None, `weight` comes from `decode_weights`.
     """
     block_m: constexpr = x.block_shape[0]
     block_k: constexpr = x.block_shape[1]
-    block_n: constexpr = weight_scale.block_shape[3] // 2
+    block_n: constexpr = weight.block_shape[-2 if k_major else -1]
     blocks_n = tl.cdiv(n, block_n)
     await_previous(chained)
     experts = tl.arange(0, slots)
@@ -127,15 +153,22 @@ def grouped_swiglu(
         expert, end = tl.sum(tl.where(own, experts, 0)), tl.sum(tl.where(own, ends, 0))
         row, column = tl.sum(tl.where(own, starts + within * block_m, 0)), j * block_n
 
-        both = tl.zeros((2 * block_n, block_m), tl.float32)
-        for depth in range(0, k, block_k):
-            tokens = x.load([row, depth]).T
-            weights = _weights(weight, weight_scale, expert, depth, column, x.dtype, k_major, capability)
-            both = settled(tl.dot(weights, tokens, both))
+        if weight_scale is None:
+            both = tl.zeros((block_m, 2 * block_n), tl.float32)
+            for depth in range(0, k, block_k):
+                weights = weight.load([2 * expert, column, depth]).reshape(2 * block_n, block_k)
+                both = tl.dot(x.load([row, depth]), weights.T, both)
+            both = both.T
+        else:
+            both = tl.zeros((2 * block_n, block_m), tl.float32)
+            for depth in range(0, k, block_k):
+                tokens = x.load([row, depth]).T
+                weights = _weights(weight, weight_scale, expert, depth, column, x.dtype, k_major, capability)
+                both = settled(tl.dot(weights if k_major else _dealt(weights, False), tokens, both))
+            both = both if k_major else _dealt(both, True)
         gate, up = both.reshape(2, block_n, block_m).permute(1, 2, 0).split()
         rows, columns = row + tl.arange(0, block_m), column + tl.arange(0, block_n)
-        mask = (rows < end)[:, None] & (columns < n)[None, :]
-        store_block(hidden, n, rows, columns, mask, _to_bf16(swiglu(gate, up, "A", limit)).T)
+        store_block(hidden, rows, columns, end, _to_bf16(swiglu(gate, up, "A", limit)).T)
 
 
 @triton.jit

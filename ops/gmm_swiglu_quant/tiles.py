@@ -73,7 +73,7 @@ class ScaledTiles(MatmulTiles):
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
         # Room for twice the mean, since an expert's second row block decodes its weights again.
-        block_m = min(128, max(16, 2 * shape["m"]))
+        block_m = min(128, max(16, 2 * next_power(shape["m"])))
         if block_m <= 32:
             return cls(block_m, 32, 256, stages=2)
         return cls(block_m, 64, 128 if block_m == 64 else 64)
@@ -83,16 +83,26 @@ class ScaledTiles(MatmulTiles):
 
     def for_n_major(self) -> "ScaledTiles":
         """There a block's width is the length of each read from memory, and 32 bytes waste half of one."""
-        return self if self.block_n >= 64 else replace(self, block_n=64, block_k=128, stages=3)
+        return self if self.block_n >= 64 else replace(self, block_n=64, block_k=128)
 
     def shared_bytes(self, itemsize: int) -> int:
         """BF16 tokens, FP8 weights and their scales."""
         return self.stages * self.block_k * (2 * self.block_m + 2 * self.block_n + self.block_n // 16) + 1024
 
 
+@dataclass(frozen=True)
+class DecodedTiles(MatmulTiles):
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        return cls(128, 128, 64, warps=8, stages=4)
+
+
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", DecodingTiles)
 ASCEND_950 = TileTable(__file__, "ascend", "forward_950", GroupedTiles)
 TRITON_GROUPED = TileTable(__file__, "triton", "grouped_swiglu", ScaledTiles)
+TRITON_DECODED = TileTable(__file__, "triton", "grouped_swiglu_decoded", DecodedTiles)
 TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize_groups", TokenTiles)
+# Fixed: past this many tokens per expert, decoding the weights once beats decoding them for each block of tokens.
+DECODED_ROWS = 1024
 
-TABLES = (ASCEND_FORWARD, ASCEND_950, TRITON_GROUPED, TRITON_QUANTIZE)
+TABLES = (ASCEND_FORWARD, ASCEND_950, TRITON_GROUPED, TRITON_DECODED, TRITON_QUANTIZE)

@@ -45,7 +45,7 @@ def _compute(gate: Tensor, up: Tensor | None, variant: str, limit: float | None,
 
 
 def _allocate_gradients(dy: Tensor, gate: Tensor, up: Tensor | None, wanted: list[bool], *_: Any) -> list[Tensor]:
-    return [outputs.empty(gate, gate.shape if want else (0,)) for want in wanted]
+    return [outputs.empty(gate, gate.shape) for want in wanted if want]
 
 
 def _compute_gradients(
@@ -53,7 +53,7 @@ def _compute_gradients(
 ) -> list[Tensor]:
     gradients = _allocate_gradients(dy, gate, up, wanted)
     if gate.numel():
-        d_gate, d_up = map(_rows, outputs.only(gradients, wanted))
+        d_gate, d_up = map(_rows, outputs.spread(gradients, wanted))
         backends.load(__name__, backend, gate.device).backward(_rows(dy), _rows(gate), _rows(up), d_gate, d_up, limit)
     return gradients
 
@@ -66,7 +66,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:2])
     gradients = _backward(dy, *ctx.saved_tensors, wanted, ctx.limit, ctx.backend)
-    return *outputs.only(gradients, wanted), None, None, None
+    return *outputs.spread(gradients, wanted), None, None, None
 
 
 _forward = primitive("swiglu", _compute, _allocate, _save, _differentiate)

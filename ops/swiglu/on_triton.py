@@ -6,28 +6,30 @@ from torch import Tensor
 
 from swiglu_kit.backends.triton.ahead import compiled_ahead
 from swiglu_kit.backends.triton.launch import cdiv, launch
+from swiglu_kit.backends.triton.layouts import strided
 from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.tiles import TileTable
 
 from . import kernels_triton, tiles
 
 
-def _strided(tensor: Tensor | None) -> tuple[Any, Any]:
-    return (None, None) if tensor is None else (tensor, tensor.stride())
-
-
-def _over_blocks(kernel: Any, table: TileTable, like: Tensor, tensors: tuple[Any, ...], *options: Any) -> None:
-    m, n = like.shape
+def _over_blocks(kernel: Any, table: TileTable, matrices: tuple[Any, ...], *options: Any) -> None:
+    like, (m, n) = matrices[0], matrices[0].shape
     t = table.choose(like.itemsize, m=m, n=n)
-    grid = (cdiv(m, t.block_m) * cdiv(n, t.block_n),)
-    launch(kernel, grid, like.device, *tensors, m, n, *options, t.block_m, t.block_n, num_warps=t.warps)
+    blocks: tuple[int | None, int]
+    if all(matrix is None or matrix.stride() == (n, 1) for matrix in matrices):
+        blocks, programs = (None, t.block_m * t.block_n), cdiv(m * n, t.block_m * t.block_n)
+        operands = [None if matrix is None else strided(matrix.view(-1, 1)) for matrix in matrices]
+    else:
+        blocks, programs = (t.block_m, t.block_n), cdiv(m, t.block_m) * cdiv(n, t.block_n)
+        operands = [strided(matrix) for matrix in matrices]
+    launch(kernel, (programs,), like.device, *operands, *options, m, n, *blocks, num_warps=t.warps)
 
 
 @replayed
 @compiled_ahead(lambda *arguments: arguments)
 def forward(gate: Tensor, up: Tensor | None, y: Tensor, variant: str, limit: float | None) -> None:
-    tensors = (*_strided(gate), *_strided(up), y)
-    _over_blocks(kernels_triton.forward, tiles.TRITON_FORWARD, gate, tensors, limit, variant)
+    _over_blocks(kernels_triton.forward, tiles.TRITON_FORWARD, (gate, up, y), limit, variant)
 
 
 @replayed
@@ -35,5 +37,4 @@ def forward(gate: Tensor, up: Tensor | None, y: Tensor, variant: str, limit: flo
 def backward(
     dy: Tensor, gate: Tensor, up: Tensor | None, d_gate: Tensor | None, d_up: Tensor | None, limit: float | None
 ) -> None:
-    tensors = (*_strided(dy), *_strided(gate), *_strided(up), d_gate, d_up)
-    _over_blocks(kernels_triton.backward, tiles.TRITON_BACKWARD, gate, tensors, limit)
+    _over_blocks(kernels_triton.backward, tiles.TRITON_BACKWARD, (dy, gate, up, d_gate, d_up), limit)

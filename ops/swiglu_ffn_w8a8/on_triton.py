@@ -5,8 +5,9 @@ from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.launch import launch, padded, row_major
-from swiglu_kit.backends.triton.linear import linear, partial_sums
+from swiglu_kit.backends.triton.launch import launch
+from swiglu_kit.backends.triton.layouts import padded, row_major
+from swiglu_kit.backends.triton.linear import partial_sums, project
 from swiglu_kit.backends.triton.replay import replayed
 
 from . import kernels_triton, tiles
@@ -39,18 +40,7 @@ def forward(
     sums = partial_sums(tiles.TRITON_UP.choose(1, m=m, k=h, n=2 * i), x_q, w13)
     hidden, hidden_scale = _quantized(x, m, i)
     t = tiles.TRITON_ACTIVATE.choose(4, m=m, n=i)
-    arguments = (
-        sums,
-        x_scale,
-        w13_scale.contiguous(),
-        hidden,
-        hidden.stride(0),
-        hidden_scale,
-        i,
-        limit,
-        len(sums),
-        t.block,
-    )
+    arguments = sums, x_scale, w13_scale.contiguous(), hidden, hidden.stride(0), hidden_scale, i, limit, t.block
     launch(kernels_triton.activate, (m,), x.device, *arguments, num_warps=t.warps)
 
-    linear(tiles.TRITON_DOWN.choose(1, m=m, k=i, n=h), hidden, w2, y, scales=(hidden_scale, w2_scale))
+    project(tiles.TRITON_DOWN.choose(1, m=m, k=i, n=h), hidden, w2, y, scales=(hidden_scale, w2_scale))

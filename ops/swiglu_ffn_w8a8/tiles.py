@@ -5,7 +5,7 @@ from typing import Any
 
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import CubeTiles, QuantizingTiles
-from swiglu_kit.backends.triton.tiles import WAVE, LinearTiles, TokenTiles, blocks
+from swiglu_kit.backends.triton.tiles import LinearTiles, TokenTiles
 from swiglu_kit.tiles import Shape, TileTable, next_power, powers, tunable
 
 
@@ -59,20 +59,12 @@ class FfnTiles(QuantizingTiles):
         ]
 
 
-@dataclass(frozen=True)
-class DownTiles(LinearTiles):
-    @classmethod
-    def by_rule(cls, shape: Shape) -> Any:
-        # This product scales its sums, so it cannot split K: narrow blocks fill the card instead.
-        return cls(64, 32, 256, warps=2, stages=4) if blocks(shape, 64, 64) <= WAVE else super().by_rule(shape)
-
-
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", FfnTiles)
 ASCEND_QUANTIZE = TileTable(__file__, "ascend", "quantize_rows", QuantizingTiles)
 TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize", TokenTiles)
 TRITON_UP = TileTable(__file__, "triton", "up", LinearTiles)
 TRITON_ACTIVATE = TileTable(__file__, "triton", "activate", TokenTiles)
-TRITON_DOWN = TileTable(__file__, "triton", "down", DownTiles)
+TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
 # Fixed: the matrix unit reads INT8 only K-major. Past this many tokens, a copy beats transposing each block.
 TRANSPOSED_ROWS = 1024
 

@@ -47,9 +47,10 @@ def swiglu_mlp(
 
 def _allocate(
     x: Tensor, w_gate: Any, w_up: Any, b_gate: Any, b_up: Any, w_down: Tensor, b_down: Any, save: bool, *_: Any
-) -> Any:
-    saved = (x.shape[0], w_down.shape[0]) if save else (0,)
-    return outputs.empty(x, (x.shape[0], w_down.shape[1])), outputs.empty(x, saved), outputs.empty(x, saved)
+) -> list[Tensor]:
+    """y, then gate and up if they are saved."""
+    i, n = w_down.shape
+    return [outputs.empty(x, (x.shape[0], width)) for width in ((n, i, i) if save else (n,))]
 
 
 def _compute(
@@ -64,12 +65,12 @@ def _compute(
     variant: str,
     limit: float | None,
     backend: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     kernels, operands = backends.load(__name__, backend, x.device), Operands(x, w_gate, w_up, b_gate, b_up)
-    y, gate, up = _allocate(*operands, w_down, b_down, save)
+    y, *saved = results = _allocate(*operands, w_down, b_down, save)
     if y.numel():
-        kernels.forward(operands, w_down, b_down, y, (gate, up) if save else None, variant, limit)
-    return y, gate, up
+        kernels.forward(operands, w_down, b_down, y, tuple(saved) or None, variant, limit)
+    return results
 
 
 def _compute_gradients(
@@ -91,7 +92,7 @@ def _compute_gradients(
     gradients = fused.allocate_gradients(dy, wanted, *operands, w_down, b_down)
     if not dy.numel():
         return [gradient.zero_() for gradient in gradients]
-    *inner, dw_down, db_down = outputs.only(gradients, wanted)
+    *inner, dw_down, db_down = outputs.spread(gradients, wanted)
     backends.load(__name__, backend, x.device).backward(
         dy, operands, w_down, None if gate is None else (gate, up), Gradients(*inner), dw_down, db_down, limit
     )

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.cublas import product
-from swiglu_kit.backends.triton.launch import padded
-from swiglu_kit.backends.triton.linear import add_splits, partial_sums
+from swiglu_kit.backends.triton.cublas import product, with_many_products
+from swiglu_kit.backends.triton.layouts import padded
+from swiglu_kit.backends.triton.linear import project
+from swiglu_kit.backends.triton.recording import torch_step
 from swiglu_kit.backends.triton.replay import replayed
 from swiglu_kit.ops.fused_swiglu import on_triton as fused
 from swiglu_kit.ops.swiglu import on_triton as elementwise
@@ -30,11 +31,18 @@ def forward(
     hidden = padded(y, (m, i))
     fused.forward(operands, hidden, saved, variant, limit)
     if m <= tiles.DECODE_ROWS:
-        add_splits(partial_sums(tiles.TRITON_DOWN.choose(y.itemsize, m=m, k=i, n=n), hidden, w_down), b_down, y)
+        project(tiles.TRITON_DOWN.choose(y.itemsize, m=m, k=i, n=n), hidden, w_down, y, add=b_down)
     else:
         product(hidden, w_down, y, add=b_down)
 
 
+def _sum_rows(dy: Tensor, db: Tensor) -> None:
+    db.copy_(dy.sum(0, dtype=torch.float32))
+
+
+@with_many_products
+@replayed
+@compiled_ahead(lambda dy, operands, w_down, saved, gradients, *_: (dy, operands.x, saved, gradients.x))
 def backward(
     dy: Tensor,
     operands: Operands,
@@ -59,4 +67,4 @@ def backward(
     if dw_down is not None:
         product(hidden.T, dy, dw_down)
     if db_down is not None:
-        db_down.copy_(dy.sum(0, dtype=torch.float32))
+        torch_step(_sum_rows, dy, db_down)

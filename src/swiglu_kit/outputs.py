@@ -32,21 +32,17 @@ def unwritten(tensor: Tensor) -> Tensor:
     return bits == poison
 
 
-def gradient_for(tensor: Tensor | None, wanted: bool, like: Tensor) -> Tensor:
-    """Room for a gradient, or an empty stand-in: `torch.library` operators cannot return None.
-
-    A `linear.weight.T` gets a gradient of the same layout, which autograd can then keep without a copy.
-    """
-    if tensor is None or not wanted:
-        return empty(like, (0,))
+def gradient_for(tensor: Tensor) -> Tensor:
+    """A `linear.weight.T` gets a gradient of the same layout, which autograd can then keep without a copy."""
     if tensor.dim() == 2 and tensor.stride(0) == 1 and tensor.stride(1) != 1:
         return empty(tensor, tensor.shape[::-1]).T
     return empty(tensor, tensor.shape)
 
 
-def only(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """The gradients, with None in place of the stand-ins."""
-    return [gradient if want else None for gradient, want in zip(gradients, wanted, strict=True)]
+def spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """The wanted gradients, with None in each other place: `torch.library` operators cannot return None."""
+    found = iter(gradients)
+    return [next(found) if want else None for want in wanted]
 
 
 def poisoning() -> bool:

@@ -1,6 +1,7 @@
 """Registers a computation with `torch.library`, and spares plain eager calls the dispatcher's cost."""
 
 import hashlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -28,14 +29,7 @@ def primitive(
     differentiable: Callable[..., Any] = registered
     if save is not None and backward is not None:
         registered.register_autograd(backward, setup_context=save)
-
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            output = compute(*arguments)
-            save(ctx, arguments, output)
-            return output
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        differentiable = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+        differentiable = _function(name, compute, save, backward)
 
     def call(*arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
@@ -51,6 +45,24 @@ def primitive(
         return (differentiable if needs_grad and torch.is_grad_enabled() else compute)(*arguments)
 
     return call
+
+
+def _function(
+    name: str, compute: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The same as an autograd function. Where the operator has a list of results, that has a tuple."""
+    listed = inspect.signature(compute).return_annotation == list[Tensor]
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = compute(*arguments)
+        save(ctx, arguments, output)
+        return tuple(output) if listed else output
+
+    def differentiate(ctx: Any, *gradients: Any) -> Any:
+        return backward(ctx, gradients) if listed else backward(ctx, *gradients)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    return type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
 
 def _namespace(module: str) -> str:

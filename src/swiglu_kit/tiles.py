@@ -55,6 +55,11 @@ class Tiles:
         """Settings for any shape with no stored entry of its own, or None to take the nearest entry's."""
         return None
 
+    @staticmethod
+    def row_class(m: int) -> int:
+        """The row count whose settings this one gets. Stored entries always go by `bucket`."""
+        return next_power(m)
+
     def broken_rule(self, itemsize: int) -> str | None:
         """The buffer budget or alignment rule that these settings break, if any."""
         return None
@@ -95,7 +100,7 @@ class TileTable(Generic[T]):
         """The stored settings of the nearest shape, fitted to this one."""
         if self._override is not None and (tiles := self._override(itemsize, shape)) is not None:
             return tiles
-        return self._chosen(itemsize, **bucket(shape))
+        return self._chosen(itemsize, **shape | {"m": self.kind.row_class(shape["m"])})
 
     def _choose(self, itemsize: int, **shape: int) -> T:
         return self.stored(itemsize, shape).fitted(shape, itemsize)
@@ -119,7 +124,7 @@ class TileTable(Generic[T]):
 
     def stored(self, itemsize: int, shape: Shape, *, user: bool = True) -> T:
         """The settings that a shape gets, before they are fitted to it."""
-        shape = bucket(shape)
+        for_rule, shape = {**shape, "m": self.kind.row_class(shape["m"])}, bucket(shape)
 
         def distance(entry: Entry) -> float:
             sizes = [(itemsize, entry.get("itemsize", 2)), *((shape[n], s) for n, s in bucket(entry["shape"]).items())]
@@ -127,7 +132,7 @@ class TileTable(Generic[T]):
 
         found = self._entries(user_file(), shape) if user and self.built_in else []
         found = [(entry, tiles) for entry, tiles in found if distance(entry) == 0] or self._entries(self.path, shape)
-        if all(distance(entry) for entry, _ in found) and (ruled := self.kind.by_rule(shape)):
+        if all(distance(entry) for entry, _ in found) and (ruled := self.kind.by_rule(for_rule)):
             return ruled
         if not found:
             return self.kind()

@@ -9,29 +9,38 @@ INTERPRETED: constexpr = constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def load_block(pointer: tensor, strides: tl.tuple, rows: tensor, columns: tensor, mask: tensor) -> tensor:
-    """A block of a strided matrix, zero outside the mask. Offsets are 64-bit: tensors pass 2^31 elements."""
-    offsets = rows.to(tl.int64)[:, None] * strides[0] + columns.to(tl.int64)[None, :] * strides[1]
-    return tl.load(pointer + offsets, mask, 0)
+def _places(matrix: tl.tuple, rows: tensor, columns: tensor, height: tensor) -> tuple[tensor, tensor]:
+    """Addresses in a `layouts.Strided`, and which lie within it: all, if its height is None."""
+    # Written as multiples of the unit, the stride and the width let the compiler move that many elements at once.
+    stride, width = matrix.row_stride // matrix.unit * matrix.unit, matrix.width // matrix.unit * matrix.unit
+    offsets = rows.to(tl.int64)[:, None] * stride + columns.to(tl.int64)[None, :] * matrix.column_stride
+    if height is None:
+        return matrix.base + offsets, tl.full(offsets.shape, True, tl.int1)
+    else:
+        return matrix.base + offsets, (rows < height)[:, None] & (columns < width)[None, :]
 
 
 @triton.jit
-def store_block(
-    pointer: tensor, row_stride: tensor, rows: tensor, columns: tensor, mask: tensor, block: tensor
-) -> None:
-    """Casts and writes a block of a row-major matrix, unless the pointer is None."""
-    if pointer is not None:
-        offsets = rows.to(tl.int64)[:, None] * row_stride + columns[None, :]
-        tl.store(pointer + offsets, block.to(pointer.dtype.element_ty), mask)
+def load_block(matrix: tl.tuple, rows: tensor, columns: tensor, height: tensor) -> tensor:
+    """A block of a matrix, zero past its edges. Offsets are 64-bit: tensors pass 2^31 elements."""
+    pointers, mask = _places(matrix, rows, columns, height)
+    return tl.load(pointers, mask, 0)
 
 
 @triton.jit
-def own_block(m: tensor, n: tensor, block_m: constexpr, block_n: constexpr) -> tuple[tensor, tensor, tensor]:
-    """This program's rows, columns and mask, in a grid of one program for each block of [m, n]."""
+def store_block(matrix: tl.tuple, rows: tensor, columns: tensor, height: tensor, block: tensor) -> None:
+    """Casts and writes a block of a matrix, unless that is None."""
+    if matrix is not None:
+        pointers, mask = _places(matrix, rows, columns, height)
+        tl.store(pointers, block.to(matrix.base.dtype.element_ty), mask)
+
+
+@triton.jit
+def own_block(n: tensor, block_m: constexpr, block_n: constexpr) -> tuple[tensor, tensor]:
+    """This program's rows and columns, in a grid of one program for each block of a matrix of n columns."""
     blocks_n = (n - 1) // block_n + 1  # tl.cdiv would overflow just below 2^31
     rows = (tl.program_id(0) // blocks_n).to(tl.int64) * block_m + tl.arange(0, block_m)
-    columns = (tl.program_id(0) % blocks_n).to(tl.int64) * block_n + tl.arange(0, block_n)
-    return rows, columns, (rows < m)[:, None] & (columns < n)[None, :]
+    return rows, (tl.program_id(0) % blocks_n).to(tl.int64) * block_n + tl.arange(0, block_n)
 
 
 @triton.jit
@@ -41,6 +50,12 @@ def grouped_block(index: tensor, blocks_m: tensor, blocks_n: tensor, group: cons
     height = tl.minimum(blocks_m - first, group)
     within = index % (group * blocks_n)
     return first + within % height, within // height
+
+
+@triton.jit
+def first_row(i: tensor, m: tensor, block_m: constexpr) -> tensor:
+    """The last block of rows overlaps the one before: a descriptor is slow to load past an edge."""
+    return tl.minimum(i * block_m, tl.maximum(m - block_m, 0))
 
 
 @triton.jit
@@ -56,17 +71,16 @@ def settled(accumulator: tensor) -> tensor:
 
 
 @triton.jit
+def load_weights(weight: tensor, depth: tensor, column: tensor, k_major: constexpr) -> tensor:
+    """A [block_n, block_k] block. The descriptor is of [N, K] if `k_major`, and else of [K, N]."""
+    return weight.load([column, depth]) if k_major else weight.load([depth, column]).T
+
+
+@triton.jit
 def add_product(
-    accumulator: tensor,
-    weight: tensor,
-    tokens: tensor,
-    depth: tensor,
-    column: tensor,
-    k_major: constexpr,
-    precision: constexpr,
+    accumulator: tensor, weights: tensor, tokens: tensor, k_major: constexpr, precision: constexpr
 ) -> tensor:
-    """Adds [block_n, block_k] weights times [block_k, block_m] tokens. The descriptor is of [N, K] if `k_major`."""
-    weights = weight.load([column, depth]) if k_major else weight.load([depth, column]).T
+    """Adds [block_n, block_k] weights times [block_k, block_m] tokens."""
     accumulator = tl.dot(weights, tokens, accumulator, input_precision=precision, out_dtype=accumulator.dtype)
     if not k_major and weights.dtype.primitive_bitwidth != 16:  # the matrix unit transposes only 16-bit operands
         accumulator = settled(accumulator)
@@ -98,17 +112,8 @@ def await_previous(chained: constexpr) -> None:
 
 @triton.jit(do_not_specialize=["m"])
 def copy(
-    source: tensor,
-    strides: tl.tuple,
-    target: tensor,
-    row_stride: tensor,
-    m: tensor,
-    n: tensor,
-    block_m: constexpr,
-    block_n: constexpr,
-    chained: constexpr,
+    source: tl.tuple, target: tl.tuple, m: tensor, block_m: constexpr, block_n: constexpr, chained: constexpr
 ) -> None:
-    """An [m, n] matrix of any strides into a row-major one."""
-    rows, columns, mask = own_block(m, n, block_m, block_n)
+    rows, columns = own_block(target.width, block_m, block_n)
     await_previous(chained)
-    store_block(target, row_stride, rows, columns, mask, load_block(source, strides, rows, columns, mask))
+    store_block(target, rows, columns, m, load_block(source, rows, columns, m))

@@ -7,59 +7,105 @@ from triton.language import constexpr, tensor
 from swiglu_kit.atoms.blocks_triton import (
     add_product,
     await_previous,
+    first_row,
     grouped_block,
+    load_block,
     load_column,
+    load_weights,
+    own_block,
     store_block,
 )
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit
+def _finished(
+    sums: tensor,
+    x_scale: tensor,
+    weight_scale: tensor,
+    add: tl.tuple,
+    rows: tensor,
+    columns: tensor,
+    m: tensor,
+    n: tensor,
+) -> tensor:
+    """A block of sums * x_scale * weight_scale + add, less those that are None."""
+    result = sums
+    if x_scale is not None:
+        result = sums.to(tl.float32) * load_column(x_scale, rows, m) * load_column(weight_scale, columns, n).T
+    if add is not None:
+        result += load_block(add, rows, columns, m).to(tl.float32)
+    return result
+
+
+@triton.jit(do_not_specialize=["m", "k"])
 def linear(
     x: tensor,
     weight: tensor,
     x_scale: tensor,
     weight_scale: tensor,
-    y: tensor,
+    add: tl.tuple,
+    y: tl.tuple,
     m: tensor,
     k: tensor,
     n: tensor,
+    x_k_major: constexpr,
     k_major: constexpr,
     precision: constexpr,
-    block_n: constexpr,
     group: constexpr,
     chained: constexpr,
 ) -> None:
-    """y = (x @ weight) * x_scale * weight_scale, without the scales if they are None.
+    """y = (x @ weight) * x_scale * weight_scale + add.
 
-    The grid's second axis splits K: y is then [splits, m, n], for a later kernel to add up.
+    The grid's second axis splits K: y then has m rows for each split, for a later kernel to add up.
     """
-    block_m: constexpr = x.block_shape[0]
-    block_k: constexpr = x.block_shape[1]
+    block_m: constexpr = x.block_shape[0 if x_k_major else 1]
+    block_k: constexpr = x.block_shape[1 if x_k_major else 0]
+    block_n: constexpr = weight.block_shape[0 if k_major else 1]
     i, j = grouped_block(tl.program_id(0), tl.cdiv(m, block_m), tl.cdiv(n, block_n), group)
     share = tl.cdiv(tl.cdiv(k, block_k), tl.num_programs(1)) * block_k
     start = tl.program_id(1) * share
-    rows, columns = i * block_m + tl.arange(0, block_m), j * block_n + tl.arange(0, block_n)
+    row, column = first_row(i, m, block_m) if x_k_major else i * block_m, j * block_n
     await_previous(chained)
     block = tl.zeros((block_n, block_m), tl.int32 if x.dtype == tl.int8 else tl.float32)
     for depth in range(start, tl.minimum(start + share, k), block_k):
-        block = add_product(block, weight, x.load([i * block_m, depth]).T, depth, j * block_n, k_major, precision)
-    result = block
-    if x_scale is not None:
-        result = block.to(tl.float32) * load_column(x_scale, rows, m).T * load_column(weight_scale, columns, n)
-    mask = (rows < m)[:, None] & (columns < n)[None, :]
-    store_block(y + tl.program_id(1).to(tl.int64) * m * n, n, rows, columns, mask, result.T)
+        tokens = x.load([row, depth]).T if x_k_major else x.load([depth, row])
+        block = add_product(block, load_weights(weight, depth, column, k_major), tokens, k_major, precision)
+    rows, columns, above = row + tl.arange(0, block_m), column + tl.arange(0, block_n), tl.program_id(1) * m
+    rows = tl.where(rows < i * block_m, m, rows)  # each row is written once, since `add` may be y
+    store_block(
+        y, above + rows, columns, above + m, _finished(block.T, x_scale, weight_scale, add, rows, columns, m, n)
+    )
+
+
+@triton.jit
+def load_sums(sums: tl.tuple, rows: tensor, columns: tensor, m: tensor) -> tensor:
+    """A block of a product, from its `linear.Sums`, which are always added in the same order.
+
+    Past the product's last column it is arbitrary.
+    """
+    places = columns % sums.phases * (sums.width // sums.phases) + columns // sums.phases
+    pointers = sums.base + rows.to(tl.int64)[:, None] * sums.width + places[None, :]
+    mask = (rows < m)[:, None] & (columns < sums.width)[None, :]
+    total = tl.load(pointers, mask, 0)
+    for split in tl.static_range(1, sums.splits):
+        total += tl.load(pointers + split * m.to(tl.int64) * sums.width, mask, 0)
+    return total
 
 
 @triton.jit(do_not_specialize=["m"])
 def add_splits(
-    sums: tensor, bias: tensor, y: tensor, m: tensor, n: tensor, splits: constexpr, block: constexpr, chained: constexpr
+    sums: tl.tuple,
+    x_scale: tensor,
+    weight_scale: tensor,
+    add: tl.tuple,
+    y: tl.tuple,
+    m: tensor,
+    n: tensor,
+    block: constexpr,
+    chained: constexpr,
 ) -> None:
-    """y = the sum of FP32 sums [splits, m, n], always in the same order, plus the bias unless it is None."""
-    row, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * block + tl.arange(0, block)
+    """The y of `linear`, from its partial sums."""
+    rows, columns = own_block(n, 1, block)
     await_previous(chained)
-    total = tl.zeros((block,), tl.float32)
-    for split in tl.static_range(splits):
-        total += tl.load(sums + (split * m + row) * n + columns, columns < n, 0.0)
-    if bias is not None:
-        total += tl.load(bias + columns, columns < n, 0.0).to(tl.float32)
-    tl.store(y + row * n + columns, total.to(y.dtype.element_ty), columns < n)
+    total = load_sums(sums, rows, columns, m)
+    store_block(y, rows, columns, m, _finished(total, x_scale, weight_scale, add, rows, columns, m, n))

@@ -80,6 +80,18 @@ def decode_e4m3(code: tensor, capability: constexpr) -> tensor:
 
 
 @triton.jit
+def decode_e4m3_pairs(codes: tensor, capability: constexpr) -> tensor:
+    """The same for a matrix that is then transposed. Triton would first shuffle its bytes into pairs along a column."""
+    if capability >= 89:
+        even, odd = codes.reshape(codes.shape[0], codes.shape[1] // 2, 2).to(tl.uint16).split()
+        convert: constexpr = "{ .reg .b32 both; cvt.rn.f16x2.e4m3x2 both, $2; mov.b32 {$0, $1}, both; }"
+        even, odd = tl.inline_asm_elementwise(convert, "=h,=h,h", [even | odd << 8], (tl.float16, tl.float16), True, 1)
+        return tl.join(even, odd).reshape(codes.shape).to(tl.float32)
+    else:
+        return decode_e4m3(codes, capability)
+
+
+@triton.jit
 def decode_e8m0(code: tensor) -> tensor:
     """2^(code - 127) in FP32. The top bit of the mantissa turns 0 into 2^-127, and infinity into NaN."""
     exponent = code.to(tl.int32)

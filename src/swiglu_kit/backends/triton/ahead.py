@@ -1,7 +1,7 @@
 """Compiles at a first call what every other row count will need, so that no later call stalls on the compiler.
 
 Row counts are run-time values in every kernel, but tile settings and even the choice of kernel depend on them. So when
-a call has new widths, its launcher first runs for each power of two, on tensors with no memory and with no launches.
+a call has new widths, its launcher first runs for each class of them, on tensors with no memory and with no launches.
 """
 
 import contextvars
@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from swiglu_kit import outputs
-from swiglu_kit.tiles import TileTable, powers
+from swiglu_kit.backends.triton.tiles import ROW_CLASSES
+from swiglu_kit.tiles import TileTable
 
-_ROW_COUNTS = powers(1, 1 << 16)
 _MAX_SIGNATURES = 4096
 _Launcher = TypeVar("_Launcher", bound=Callable[..., None])
 
@@ -63,7 +63,7 @@ def _compile(launcher: Callable[..., None], arguments: tuple[Any, ...], by_row: 
     state.device = device
     try:
         with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
-            for rows in _ROW_COUNTS:
+            for rows in ROW_CLASSES:
                 launcher(*with_rows(rows))
     finally:
         state.device = None

@@ -1,56 +1,80 @@
-"""Plain products, which cuBLAS does as fast as any kernel of ours. They accumulate in FP32 and are cast once."""
+"""Plain products, which accumulate in FP32 and are cast once. cuBLAS is fastest, but only on aligned widths."""
 
-import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from swiglu_kit.backends.triton.launch import aligned, padded, row_major
+from swiglu_kit.backends.triton.layouts import ALIGNMENT, as_stored, describable, is_transposed
+from swiglu_kit.backends.triton.linear import Sums, empty_sums, project
+from swiglu_kit.backends.triton.recording import torch_step
+from swiglu_kit.backends.triton.tiles import ProductTiles
 
-_PADDING_PAYS = 1 << 26  # multiplications. cuBLAS is many times slower on unaligned rows, which outweighs copying them
-_flags = threading.RLock()
-
-
-@contextlib.contextmanager
-def _fp32_partial_sums(dtype: torch.dtype) -> Iterator[None]:
-    """By default torch lets cuBLAS add the parts of a split product in 16 bits."""
-    name = f"allow_{'fp16' if dtype == torch.float16 else 'bf16'}_reduced_precision_reduction"
-    settings = torch.backends.cuda.matmul
-    with _flags:
-        allowed = getattr(settings, name)
-        if allowed:
-            setattr(settings, name, False)
-        try:
-            yield
-        finally:
-            if allowed:
-                setattr(settings, name, True)
+OURS_PAYS = 1 << 24  # multiplications, from which cuBLAS is slower on unaligned widths: up to six times, even if padded
+_Launcher = TypeVar("_Launcher", bound=Callable[..., None])
 
 
-def _in_its_order(matrix: Tensor, arrange: Callable[[Tensor], Tensor]) -> Tensor:
-    return arrange(matrix.T).T if matrix.stride(0) == 1 else arrange(matrix)
+class _FP32Sums:
+    """Inside this block cuBLAS adds the parts of a split product in FP32. By default torch allows it 16 bits."""
+
+    _lock = threading.RLock()
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._flag = f"allow_{'fp16' if dtype == torch.float16 else 'bf16'}_reduced_precision_reduction"
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._allowed = getattr(torch.backends.cuda.matmul, self._flag)
+        if self._allowed:
+            setattr(torch.backends.cuda.matmul, self._flag, False)
+
+    def __exit__(self, *_: object) -> None:
+        if self._allowed:
+            setattr(torch.backends.cuda.matmul, self._flag, True)
+        self._lock.release()
+
+
+def with_many_products(launcher: _Launcher) -> _Launcher:
+    """Sets torch's flag once for them all. The launcher's first argument has their dtype."""
+
+    @functools.wraps(launcher)
+    def call(*arguments: Any) -> None:
+        with _FP32Sums(arguments[0].dtype):
+            launcher(*arguments)
+
+    return cast(_Launcher, call)
+
+
+def suits_cublas(matrix: Tensor) -> bool:
+    lines = as_stored(matrix)
+    return describable(lines) and lines.shape[1] * lines.itemsize % ALIGNMENT == 0
 
 
 def product(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None = None) -> None:
-    """out = a @ b + add. `out` has the operands' dtype or is FP32, and `add` may be `out`."""
-    if out.is_meta:  # kernels are being compiled ahead
-        return
-    if a.numel() * b.shape[1] >= _PADDING_PAYS and not (aligned(a) and aligned(b) and aligned(out)):
-        target = out if aligned(out) else _in_its_order(out, lambda matrix: padded(matrix, matrix.shape))
-        _multiply(_in_its_order(a, row_major), _in_its_order(b, row_major), target, add)
-        if target is not out:
-            out.copy_(target)
+    """out = a @ b + add. `out` has the operands' dtype or is FP32. `add` is `out`, or a bias for a row-major one."""
+    if a.itemsize == 4 or a.numel() * b.shape[1] < OURS_PAYS or all(map(suits_cublas, (a, b, out))):
+        torch_step(_multiply, a, b, out, add)
+    elif is_transposed(out):
+        product(b.T, a.T, out.T, None if add is None else add.T)
     else:
-        _multiply(a, b, out, add)
+        project(ProductTiles.ruled(a.itemsize, len(a), *b.shape), a, b, out, add=add)
+
+
+def whole_sums(x: Tensor, weight: Tensor) -> Sums:
+    """x @ weight in FP32, for a kernel that goes on."""
+    sums = empty_sums(x, weight.shape[1], 1)
+    product(x, weight, sums.base[:, : weight.shape[1]])
+    return sums
 
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None) -> None:
     if out.dtype != a.dtype and not out.is_cuda:  # Triton's interpreter: only cuBLAS has mixed products
         a, b = a.float(), b.float()
     widened = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-    with _fp32_partial_sums(a.dtype):
+    with _FP32Sums(a.dtype):
         if add is None:
             torch.mm(a, b, out=out, **widened)
         else:

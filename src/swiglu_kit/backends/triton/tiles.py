@@ -1,11 +1,19 @@
 """The settings that Triton kernels share."""
 
+import bisect
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from swiglu_kit.tiles import Shape, Tiles, next_power, powers, tunable
 
 WAVE = 132  # an H100's multiprocessors. The rules below were fitted to measurements on one.
+FINE_ROWS = 8192  # up to here, the rules for matmuls count each block of tokens
+# The row counts that settings are chosen for. Any other gets those of the next.
+ROW_CLASSES = sorted({*powers(1, 1 << 19), *range(64, 1024, 64), *range(1024, FINE_ROWS, 128)})
+
+
+def row_class(m: int) -> int:
+    return ROW_CLASSES[bisect.bisect_left(ROW_CLASSES, m)] if m <= FINE_ROWS else next_power(m)
 
 
 def blocks(shape: Shape, block_m: int, block_n: int) -> int:
@@ -57,6 +65,13 @@ class MatmulTiles(Tiles):
     group: int = tunable(8, powers(1, 32), "row blocks that cross the columns together and share L2")
 
     weights: ClassVar[int] = 2
+    row_class = staticmethod(row_class)
+
+    @classmethod
+    def ruled(cls, itemsize: int, m: int, k: int, n: int) -> Any:
+        """The rule's settings, for a kernel that has no table."""
+        shape = {"m": row_class(m), "k": k, "n": n}
+        return cls.by_rule(shape).fitted(shape, itemsize)
 
     def shared_bytes(self, itemsize: int) -> int:
         """The loads in flight, and a block on its way out."""
@@ -122,8 +137,33 @@ class LinearTiles(MatmulTiles):
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
         """For INT8 operands."""
-        if shape["m"] <= 64:
-            return cls(64, 64, 256)
-        if blocks(shape, 128, 128) < WAVE:
-            return cls(64, 64, 128, stages=4)
-        return cls(128, 128, 128, warps=8)
+        if shape["m"] > 64 and blocks(shape, 128, 128) > 0.7 * WAVE:
+            return cls(128, 128, 128, warps=8)
+        if shape["m"] > 64 and shape["k"] >= 5120 and blocks(shape, 128, 128) > WAVE // 4:
+            return cls(128, 128, 128, warps=8, stages=5, programs=1)
+        return cls(64, 64, 256) if shape["m"] <= 64 or blocks(shape, 64, 64) <= WAVE else cls(64, 64, 128, stages=4)
+
+
+@dataclass(frozen=True)
+class ProductTiles(LinearTiles):
+    """For 16-bit operands of unaligned widths."""
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        k = shape["k"]
+        if k <= 128:  # writing is all that counts
+            return cls(64, 128, 64, programs=1)
+        if k >= 3072 and shape["m"] > 128 and blocks(shape, 256, 128) > 0.85 * WAVE:
+            return cls(256, 128, 64, warps=8, programs=1)
+        if shape["m"] > 64 and (k >= 4096 or blocks(shape, 128, 128) > WAVE // 2):
+            return cls(128, 128, 64, warps=8, stages=5 if k >= 1536 else 3, programs=1)
+        return cls(64, 64, 128, programs=1)
+
+
+@dataclass(frozen=True)
+class ShiftedTiles(LinearTiles):
+    """For few tokens, and an unaligned weight that is read in place."""
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        return cls(64, 64, 128) if shape["m"] <= 64 else cls(128, 64, 64, stages=4)

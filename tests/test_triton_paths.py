@@ -1,0 +1,116 @@
+"""The ways that the Triton backend takes only for large operands, here made to take small ones."""
+
+import math
+
+import pytest
+import torch
+from support import assert_right, backends, cases_of, step, with_biases
+
+from swiglu_kit import outputs
+from swiglu_kit.backends.triton.tiles import ROW_CLASSES, LinearTiles, row_class
+from swiglu_kit.backends.triton.waves import GatedTiles
+from swiglu_kit.ops.fused_swiglu import tiles as fused_tiles
+from swiglu_kit.ops.gmm_swiglu_quant import tiles as gmm_tiles
+from swiglu_kit.tools.sweep_points import Point
+
+on_triton = backends("triton")
+in_both_orders = pytest.mark.parametrize("layout", ["weight.T", "[K, N]"])
+
+
+@pytest.fixture
+def in_place(target, monkeypatch):
+    from swiglu_kit.backends.triton import linear
+
+    monkeypatch.setattr(linear, "IN_PLACE", ((0, 128),))
+    return linear
+
+
+def laid_out(target, name, shape, layout):
+    point = Point(cases_of(name), "forward", "", shape, target.half, layout, skewed=True, interface="")
+    return point.trial("triton", target.device)
+
+
+def whole_numbers(target, shape, dtype, transposed=False, offset=0):
+    """Small integers, whose products are exact. All around them lies what would spoil a sum."""
+    room = torch.full((math.prod(shape) + 64,), 127 if dtype == torch.int8 else math.nan, device=target.device)
+    matrix = room.to(dtype)[16 + offset :][: math.prod(shape)].view(shape[::-1] if transposed else shape)
+    matrix.copy_(torch.randint(-30, 31, matrix.shape, generator=torch.Generator().manual_seed(sum(shape))))
+    return matrix.T if transposed else matrix
+
+
+@on_triton
+@pytest.mark.parametrize("k_major", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "k", "n", "offset"),
+    [(torch.float16, 131, 67, 0), (torch.float16, 70, 66, 3), (torch.float32, 64, 64, 1), (torch.int8, 136, 72, 0)],
+    ids=str,
+)
+def test_an_unaligned_weight_is_read_in_place(target, in_place, k_major, dtype, k, n, offset):
+    x, weight = whole_numbers(target, (3, k), dtype), whole_numbers(target, (k, n), dtype, k_major, offset)
+    if dtype.is_floating_point:
+        weight[0, 5] = weight[-1, 9] = math.nan  # at the ends of lines, and so within their neighbours' loads
+    y = outputs.empty(x, (3, n), torch.float32)
+    assert in_place.reads_shifted(x, weight)
+    in_place.project(LinearTiles(), x, weight, y)
+    torch.testing.assert_close(y.cpu(), x.cpu().float() @ weight.cpu().float(), rtol=0, atol=0, equal_nan=True)
+
+
+@on_triton
+@in_both_orders
+@pytest.mark.parametrize(
+    ("name", "shape"), [("swiglu_mlp", {"m": 5, "h": 70, "i": 68}), ("swiglu_ffn_w8a8", {"m": 2, "h": 72, "i": 44})]
+)
+def test_operators_take_unaligned_weights_in_place(target, in_place, layout, name, shape):
+    trial = with_biases(laid_out(target, name, shape, layout))
+    assert_right(trial, step(trial))
+
+
+@on_triton
+@pytest.mark.parametrize("transposed", range(8), ids="{:03b}".format)
+def test_products_of_unaligned_widths_in_every_order(target, monkeypatch, transposed):
+    from swiglu_kit.backends.triton import cublas
+
+    monkeypatch.setattr(cublas, "OURS_PAYS", 0)
+    shapes = (131, 67), (67, 35), (131, 35)
+    a, b, out = (whole_numbers(target, shape, torch.float16, transposed >> i & 1) for i, shape in enumerate(shapes))
+    want = a.cpu().float() @ b.cpu().float() + out.cpu()
+    cublas.product(a, b, out, add=out)
+    assert torch.equal(out.cpu(), want.half())
+
+
+@on_triton
+def test_a_deep_product_is_split_and_then_scaled(target, in_place):
+    x, weight = whole_numbers(target, (3, 3088), torch.int8), whole_numbers(target, (3088, 40), torch.int8, True)
+    scales = tuple(torch.arange(1.0, size + 1, device=target.device) for size in (3, 40))
+    y = outputs.empty(x, (3, 40), torch.float32)
+    in_place.project(LinearTiles(16, 64, 512), x, weight, y, scales)
+    assert torch.equal(y.cpu(), x.cpu().float() @ weight.cpu().float() * scales[0].cpu()[:, None] * scales[1].cpu())
+
+
+@on_triton
+@in_both_orders
+@pytest.mark.parametrize("way", [{"tail": 72}, {"cublas": True}], ids=["tail", "cuBLAS"])
+def test_each_way_to_the_fused_forward(target, layout, way):
+    trial = laid_out(target, "fused_swiglu", {"m": 70, "k": 72, "n": 200}, layout)
+    trial.arguments["limit"] = 2.0
+    tiles = GatedTiles(64, 64, programs=1, **way)
+    with fused_tiles.TRITON_FORWARD.forced(tiles), fused_tiles.TRITON_FORWARD_SAVING.forced(tiles):
+        assert_right(trial)
+
+
+@on_triton
+@in_both_orders
+def test_experts_with_many_tokens_decode_their_weights_once(target, monkeypatch, layout):
+    monkeypatch.setattr(gmm_tiles, "DECODED_ROWS", 0)
+    assert_right(laid_out(target, "gmm_swiglu_quant", {"e": 2, "m": 7, "k": 192, "n": 144}, layout))
+
+
+def test_every_row_count_gets_settings_that_were_compiled_ahead():
+    for m in (*range(1, 9000, 37), 70_000):
+        assert m <= row_class(m) and row_class(m) in ROW_CLASSES
+        chosen, ahead = (fused_tiles.TRITON_FORWARD.choose(2, m=rows, k=4096, n=12288) for rows in (m, row_class(m)))
+        assert chosen == ahead
+
+
+def test_a_stored_tail_that_would_misalign_the_outputs_is_dropped():
+    assert [GatedTiles(tail=tail).fitted({"m": 64, "k": 64, "n": 200}, 2).tail for tail in (72, 70, 264)] == [72, 0, 0]
