@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import LAYOUTS, guarded_outputs
+from support import LAYOUTS, assert_same_bits, guarded_outputs
 
 from swiglu_kit import BackendUnavailableError, quantize_int8, quantize_mxfp8
 from swiglu_kit.golden import quantize as golden
@@ -93,6 +93,16 @@ def test_e8m0_decodes_as_torch_does():
     codes = torch.arange(256, dtype=torch.uint8)
     want = codes.view(torch.float8_e8m0fnu).float()
     torch.testing.assert_close(golden.decode_e8m0(codes), want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_e4m3_without_torchs_casts(monkeypatch):
+    """Every code, and every value of 16 bits with its two FP32 neighbours, which includes every tie."""
+    monkeypatch.setattr(golden, "_NO_FP8_CASTS", ("cpu",))
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    torch.testing.assert_close(golden.decode_e4m3(codes), codes.float(), rtol=0, atol=0, equal_nan=True)
+    near = (torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16) + torch.tensor([[-1], [0], [1]], dtype=torch.int32)
+    values = near.view(torch.float32).clamp(-448, 448)
+    assert_same_bits(golden.encode_e4m3(values), values.to(torch.float8_e4m3fn))
 
 
 @pytest.mark.parametrize("k_major", [False, True])

@@ -5,16 +5,19 @@ import json
 import pytest
 import torch
 from support import assert_right, backends
+from torch.utils._python_dispatch import TorchDispatchMode
 from typer.testing import CliRunner
 
-from swiglu_kit import quantize_int8
+from swiglu_kit import primitive, quantize_int8
 from swiglu_kit.backends import ascend
 from swiglu_kit.backends.ascend import simulator
 from swiglu_kit.cli import app
 from swiglu_kit.errors import KernelError
+from swiglu_kit.golden import quantize
 from swiglu_kit.ops.gmm_swiglu_quant import on_ascend
 from swiglu_kit.ops.gmm_swiglu_quant.cases import GMM_SWIGLU_QUANT as GROUPED
 from swiglu_kit.ops.swiglu_ffn_w8a8.cases import SWIGLU_FFN_W8A8 as FFN
+from swiglu_kit.tools.trial import Trial
 
 pytestmark = backends("ascend")
 RAGGED = {"e": 3, "m": 67, "k": 192, "n": 262}
@@ -41,6 +44,21 @@ def test_every_compiler_pass_with_tails_and_a_limit(target, cases, layout):
     (launch,) = launches_of(trial)
     for name in trial.arguments.keys() & {"weight", "w13", "w2"}:
         assert launch.arguments[name].data_ptr() == trial.arguments[name].data_ptr(), f"{name} was copied"
+
+
+@pytest.mark.parametrize("backend", ["ascend", "torch"])
+def test_a_check_only_views_fp8_as_torch_on_a_910b_must(target, numbers_only, monkeypatch, backend):
+    class OnlyViews(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            result = operator(*arguments, **keywords or {})
+            fp8 = [t for t in (*arguments, result) if torch.is_tensor(t) and t.is_floating_point() and t.itemsize == 1]
+            assert not fp8 or operator.is_view or "empty" in operator.name(), operator
+            return result
+
+    monkeypatch.setattr(quantize, "_NO_FP8_CASTS", (target.device.type,))
+    monkeypatch.setattr(primitive, "_observed", lambda: False)  # so that the mode sees inside the operator
+    with OnlyViews():
+        assert_right(Trial(GROUPED, RAGGED, backend, target.device))
 
 
 def test_the_quantiser_through_every_compiler_pass(target):

@@ -31,16 +31,15 @@ def _inputs(shape: Shape, random: Random) -> dict[str, Tensor]:
     e, m, k, n = shape["e"], shape["m"], shape["k"], shape["n"]
     x, x_scale = quantize_mxfp8(_blocks(m, k, random), 1)
     std = torch.where(torch.arange(n, device=random.device) < n // 2, 2.0, 1.0) * k**-0.5
-    weight = x.new_empty(e, n, k).transpose(1, 2)
+    weight = x.new_empty(e, n, k, dtype=torch.uint8).transpose(1, 2)
     weight_scale = x.new_empty(e, x_scale.shape[1], n, 2, dtype=torch.uint8)
     for i in range(e):
-        weight[i], scale = quantize_mxfp8(_blocks(n, k, random).T * std, 0)
-        weight_scale[i] = scale.view(torch.uint8)
+        weight[i], weight_scale[i] = (t.view(torch.uint8) for t in quantize_mxfp8(_blocks(n, k, random).T * std, 0))
     shares = [0, *itertools.accumulate(itertools.islice(itertools.cycle(_SHARES), e))]
     offsets = torch.tensor([m * share // shares[-1] for share in shares], device=random.device)
     return {
         "x": x,
-        "weight": weight,
+        "weight": weight.view(x.dtype),
         "x_scale": x_scale.view(torch.uint8),
         "weight_scale": weight_scale,
         "group_list": offsets.diff(),

@@ -37,13 +37,14 @@ def quantize_mxfp8(t: Tensor, dim: int, *, backend: str | None = None) -> tuple[
     dim = arguments.checked_dim("t", t, dim)
     if t.shape[dim] % PAIR:
         raise ValueError(f"t is {list(t.shape)}; for MXFP8 its size along dim {dim} must be a multiple of {PAIR}")
-    values = torch.empty_like(t, dtype=torch.float8_e4m3fn)
+    values = torch.empty_like(t, dtype=torch.uint8)  # not every device can copy FP8
     scales = t.new_empty(scale_shape(t, dim), dtype=torch.uint8)
     source, value_rows, scale_rows = t.detach().movedim(dim, -1), values.movedim(dim, -1), scales.movedim(dim, -2)
     for part in _parts(source):
-        value_rows[part], scale_bytes = golden.quantize_mxfp8(source[part])
+        codes, scale_bytes = golden.quantize_mxfp8(source[part])
+        value_rows[part] = codes.view(torch.uint8)
         scale_rows[part] = scale_bytes.unflatten(-1, (-1, 2))
-    return values, scales.view(torch.float8_e8m0fnu)
+    return values.view(torch.float8_e4m3fn), scales.view(torch.float8_e8m0fnu)
 
 
 def _parts(rows: Tensor) -> list[slice]:

@@ -19,7 +19,7 @@ def forward(
     limit: float | None,
 ) -> None:
     m = len(x)
-    value = x.new_zeros(m + 1, q.shape[1], dtype=torch.bfloat16)  # the extra row takes the tiles' padding
+    value = q.new_zeros(m + 1, q.shape[1], dtype=torch.bfloat16)  # the extra row takes the tiles' padding
     with torch.autocast(x.device.type, enabled=False):
         for e, rows in zip(*_row_tiles(group_offsets(group_list, cumsum, m), m), strict=True):
             source = rows.clamp(max=m - 1)
