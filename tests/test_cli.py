@@ -1,5 +1,7 @@
 """`swiglu check` and `swiglu bench`."""
 
+import importlib.util
+
 import commands
 import pytest
 import torch
@@ -68,6 +70,7 @@ def test_a_failure_on_a_device_ends_the_check_with_a_report(monkeypatch):
     assert f"torch {torch.__version__}" in first and "swiglu-kit 0." in first
     assert "silu, backward: kernel backward failed: the vendor's words" in rest
     assert rest[-1] == "1 of 2 kernels match their goldens."
+    assert "the vendor's words" in swiglu("bench silu --backend torch --shape m=2,n=8", status=1).stderr
 
 
 @backends("ascend")
@@ -95,6 +98,14 @@ def test_with_no_accelerator_and_no_simulator_torch_runs_and_says_why(target, mo
     assert "Backend torch" in result.stdout
     assert "Using the torch backend, since it needs g++" in result.stderr
     assert "it needs g++" in swiglu("check silu --backend ascend", status=2).stderr
+
+
+def test_a_missing_triton_is_named_with_its_extra(monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if name == "triton" else find(name, *rest)
+    )
+    assert "install swiglu-kit's `cuda` extra" in swiglu("check silu --backend triton", status=2).stderr
 
 
 @pytest.mark.parametrize("command", ["check", "bench"])

@@ -1,17 +1,21 @@
-"""A card's code is the tested code, the API page's examples run, and links lead somewhere."""
+"""A card's code is the tested code, a design has the shipped tiles, examples run, and links lead somewhere."""
 
 import dataclasses
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
 
 from swiglu_kit import kernel_registry
 from swiglu_kit.backends.ascend.tiles import VectorTiles
+from swiglu_kit.cli import app
 from swiglu_kit.tools import cards
 from swiglu_kit.tools.card_use import cards_used
 
 ROOT = Path(__file__).parents[1]
+folders = pytest.mark.parametrize("folder", sorted(path.parent.name for path in ROOT.glob("ops/*/cases.py")))
 AT_07 = ROOT / "patterns/AT-07-swiglu.md"
 
 
@@ -105,7 +109,7 @@ def test_the_examples_run(page):
     exec("\n".join(blocks), {})
 
 
-@pytest.mark.parametrize("folder", sorted(path.parent.name for path in ROOT.glob("ops/*/cases.py")))
+@folders
 def test_every_operator_has_a_whole_design(folder):
     design, heading = read(ROOT / "ops" / folder / "DESIGN.md"), re.compile("^## .*", re.MULTILINE)
     assert heading.findall(design) == heading.findall(read(ROOT / "DESIGN_TEMPLATE.md"))
@@ -113,3 +117,12 @@ def test_every_operator_has_a_whole_design(folder):
     assert ["\n|---|" in section for section in generated.findall(design)] == [True] * 6
     assert all(part.strip() for part in heading.split(generated.sub("", design)))
     assert "FAIL" not in design and "\n> " not in design
+
+
+@pages("README.md", "docs/*.md")
+def test_the_commands_parse(page):
+    commands = typer.main.get_command(app).commands
+    for block in re.findall(r"^```sh\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL):
+        for line in re.findall(r"^(?:\S+=\S+ |\.venv/bin/)?swiglu (.*)", block, re.MULTILINE):
+            name, *words = shlex.split(line, comments=True)
+            assert commands[name].make_context(name, words).args == []

@@ -14,7 +14,7 @@ from swiglu_kit import backends, folders, model_config
 from swiglu_kit.arguments import FLOATS
 from swiglu_kit.backends.ascend import limits
 from swiglu_kit.cases import Cases
-from swiglu_kit.errors import BackendUnavailableError
+from swiglu_kit.errors import BackendUnavailableError, KernelError
 from swiglu_kit.registry import kernel_registry
 from swiglu_kit.tiles import Shape, shape_text
 
@@ -52,6 +52,9 @@ def running() -> Iterator[None]:
         # The CPU's allocator has no exception class of its own.
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             refuse("there is not enough memory for this shape; give a smaller one with --shape")
+        if isinstance(error, KernelError):
+            typer.echo(f"Error: {error}", err=True)
+            raise typer.Exit(1) from None
         if blamed := folders.blame(error):
             refuse(blamed)
         if isinstance(error, BackendUnavailableError | ValueError | OSError):
