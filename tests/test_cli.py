@@ -1,6 +1,6 @@
 """`swiglu check` and `swiglu bench`."""
 
-import importlib.util
+import sys
 
 import commands
 import pytest
@@ -101,10 +101,7 @@ def test_with_no_accelerator_and_no_simulator_torch_runs_and_says_why(target, mo
 
 
 def test_a_missing_triton_is_named_with_its_extra(monkeypatch):
-    find = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *rest: None if name == "triton" else find(name, *rest)
-    )
+    monkeypatch.setitem(sys.modules, "triton", None)
     assert "install swiglu-kit's `cuda` extra" in swiglu("check silu --backend triton", status=2).stderr
 
 

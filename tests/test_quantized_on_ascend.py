@@ -58,7 +58,10 @@ def test_a_check_only_views_fp8_as_torch_on_a_910b_must(target, numbers_only, mo
     monkeypatch.setattr(quantize, "_NO_FP8_CASTS", (target.device.type,))
     monkeypatch.setattr(primitive, "_observed", lambda: False)  # so that the mode sees inside the operator
     with OnlyViews():
-        assert_right(Trial(GROUPED, RAGGED, backend, target.device))
+        trial = Trial(GROUPED, RAGGED, backend, target.device)
+        assert_right(trial)
+        peer, golden = trial.forward(GROUPED.eager), trial.golden("forward")
+    torch.testing.assert_close(peer["scale"], golden["scale"], rtol=2**-5, atol=0)
 
 
 def test_the_quantiser_through_every_compiler_pass(target):

@@ -9,7 +9,7 @@ from torch import Tensor
 from swiglu_kit import peers
 from swiglu_kit.cases import Baseline, Cases, OtherChip, Random, Work
 from swiglu_kit.golden import gmm_swiglu_quant as golden
-from swiglu_kit.golden.quantize import BLOCK, dequantize_mxfp8
+from swiglu_kit.golden.quantize import BLOCK, decode_e4m3, dequantize_mxfp8
 from swiglu_kit.tiles import Shape
 from swiglu_kit.tolerances import Comparison, Verdict, difference, largest
 
@@ -89,7 +89,14 @@ def _work(shape: Shape, pass_: str, itemsize: int) -> Work:
 
 def _to_bf16(values: Tensor, scale: Tensor) -> Tensor:
     factor = (scale.view(torch.uint8).float() - 127).exp2().bfloat16()
-    return (values.bfloat16().unflatten(-1, (-1, 2, BLOCK)) * factor[..., None]).flatten(-3)
+    wide = values.bfloat16() if values.is_cuda else decode_e4m3(values).bfloat16()
+    return (wide.unflatten(-1, (-1, 2, BLOCK)) * factor[..., None]).flatten(-3)
+
+
+def _grouped_product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    if x.is_cuda:  # an NPU host's torch may lack it
+        return torch._grouped_mm(x, weight, offs=ends.int())
+    return torch.cat([rows @ each for rows, each in zip(x.tensor_split(ends[:-1].tolist()), weight, strict=True)])
 
 
 def _eager(
@@ -103,7 +110,7 @@ def _eager(
 ) -> tuple[Tensor, Tensor]:
     ends = group_list if group_list_type == "cumsum" else group_list.cumsum(0)
     decoded = _to_bf16(weight.transpose(1, 2), weight_scale.transpose(1, 2)).transpose(1, 2)
-    gate, up = torch._grouped_mm(_to_bf16(x, x_scale), decoded, offs=ends.int()).chunk(2, -1)
+    gate, up = _grouped_product(_to_bf16(x, x_scale), decoded, ends).chunk(2, -1)
     return peers.eager_quantize(peers.eager_swiglu(gate, up, limit))
 
 
