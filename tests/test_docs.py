@@ -1,4 +1,4 @@
-"""A card's code is the tested code, a design has the shipped tiles, examples run, and links lead somewhere."""
+"""A card's code is the tested code, examples run, commands parse, and links lead somewhere."""
 
 import dataclasses
 import re
