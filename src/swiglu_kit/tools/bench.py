@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from swiglu_kit.tiles import Shape, Tiles, bucket
 from swiglu_kit.tools import check, timing
 from swiglu_kit.tools.rows import Row
 from swiglu_kit.tools.trial import Trial
@@ -31,11 +32,15 @@ def total_us(parts: list[Row]) -> float | None:
     return sum(filter(None, times)) if times and all(times) else None
 
 
+def _fitted(tiles: Tiles, itemsize: int, shape: Shape) -> Tiles:
+    return tiles.fitted(bucket(shape), itemsize)
+
+
 def published_rows(trial: Trial, pass_: str, timer: check.Timer) -> list[Row]:
-    """Our kernels at the published settings."""
+    """Our kernels at the published settings, cut down to the shape: the cost model charges for absent rows."""
     with contextlib.ExitStack() as stack:
         for table, tiles in trial.cases.published.items():
-            stack.enter_context(table.forced(tiles))
+            stack.enter_context(table.overridden(functools.partial(_fitted, tiles)))
         _, launches = check.recorded(trial, pass_, trial.ours(), compute=False)
     return [timer.add(Row.of(trial, pass_, launch.kernel.name), launch) for launch in launches]
 
