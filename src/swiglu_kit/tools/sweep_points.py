@@ -98,8 +98,8 @@ def _suits(cases: Cases, sizes: str) -> bool:
 
 
 def _narrowed(cases: Cases, shape: Shape, most_weight_bytes: float) -> Shape:
-    """The largest width is halved until the weights fit. They are nearly all that a call on one row reads."""
-    while cases.work({**shape, "m": 1}, "forward", 2).bytes > most_weight_bytes:
+    """The largest width is halved until the weights fit. They are nearly all that one row for each expert reads."""
+    while cases.work({**shape, "m": shape.get("e", 1)}, "forward", 2).bytes > most_weight_bytes:
         widest = max((name for name in shape if name != "m"), key=shape.__getitem__)
         shape = {**shape, widest: shape[widest] // 2 // cases.size_step * cases.size_step}
     return shape
