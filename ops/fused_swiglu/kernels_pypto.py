@@ -10,19 +10,22 @@ from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, tile_ladder, whole
 from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu, swiglu_backward
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 
+from .tiles import BiasedTiles
+
 _PARTIALS = 256  # partial sums added at a time
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
-    """x @ weight + bias in FP32. The cube adds the bias, which must be FP32 [1, N]."""
-    extras = None if bias is None else {"bias_tensor": bias}
-    return pypto.matmul(x, weight, pypto.DT_FP32, b_trans=transposed, extend_params=extras)
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, tiles: BiasedTiles, transposed: bool = False) -> Tensor:
+    """x @ weight + bias in FP32, with a [1, N] bias from `ready_bias`."""
+    extras = {"bias_tensor": bias} if bias is not None and tiles.cube_bias else None
+    product = pypto.matmul(x, weight, pypto.DT_FP32, b_trans=transposed, extend_params=extras)
+    return product if bias is None or tiles.cube_bias else product + fp32(bias)
 
 
-def fp32_bias(bias: Tensor) -> Tensor:
-    """The bias in FP32, cast as one long tile."""
+def ready_bias(bias: Tensor, tiles: BiasedTiles) -> Tensor:
+    """The cube takes its bias in FP32, cast here as one long tile."""
     pypto.set_vec_tile_shapes(1, 8192)
-    return fp32(bias)
+    return fp32(bias) if tiles.cube_bias else bias
 
 
 def forward(
@@ -34,21 +37,21 @@ def forward(
     y: Tensor([DYNAMIC, ...]),
     saved_gate: Tensor([DYNAMIC, ...]),
     saved_up: Tensor([DYNAMIC, ...]),
-    tiles: CubeTiles,
+    tiles: BiasedTiles,
     biased: bool,
     save: bool,
     limit: float | None,
 ):
     """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up), variant A. With `save` it also writes gate and up."""
     # Cast once, and submit that before the loop: else the scheduler has a dependency to resolve for every cube task.
-    gate_bias = fp32_bias(b_gate) if biased else None
-    up_bias = fp32_bias(b_up) if biased else None
+    gate_bias = ready_bias(b_gate, tiles) if biased else None
+    up_bias = ready_bias(b_up, tiles) if biased else None
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector(crowded=save or limit is not None))
     for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row", submit_before_loop=biased):
         x_tile = row_tile(x, row, tiles.tile_m)
-        gate = project(x_tile, w_gate, gate_bias)
-        up = project(x_tile, w_up, up_bias)
+        gate = project(x_tile, w_gate, gate_bias, tiles)
+        up = project(x_tile, w_up, up_bias, tiles)
         y[row:, 0:] = cast(swiglu(gate, up, "A", limit), y.dtype)
         if save:
             gate, up = for_backward(gate, up, limit)
@@ -65,21 +68,21 @@ def forward_b(
     y: Tensor([DYNAMIC, ...]),
     saved_gate: Tensor([DYNAMIC, ...]),
     saved_up: Tensor([DYNAMIC, ...]),
-    tiles: CubeTiles,
+    tiles: BiasedTiles,
     biased: bool,
     save: bool,
     limit: float | None,
 ):
     """The same with variant B. `pypto.sigmoid` takes no tail, so ever smaller whole tiles cover the rows."""
-    gate_bias = fp32_bias(b_gate) if biased else None
-    up_bias = fp32_bias(b_up) if biased else None
+    gate_bias = ready_bias(b_gate, tiles) if biased else None
+    up_bias = ready_bias(b_up, tiles) if biased else None
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector(crowded=True))
     ladder = tile_ladder(tiles.tile_m)
     for row, rows in pypto.loop_unroll(x.shape[0], unroll_list=ladder, name="rows", idx_name="row"):
         x_tile = whole_tile(x, row, rows)
-        gate = project(x_tile, w_gate, gate_bias)
-        up = project(x_tile, w_up, up_bias)
+        gate = project(x_tile, w_gate, gate_bias, tiles)
+        up = project(x_tile, w_up, up_bias, tiles)
         y[row:, 0:] = cast(swiglu(gate, up, "B", limit), y.dtype)
         if save:
             gate, up = for_backward(gate, up, limit)
@@ -124,6 +127,7 @@ def backward_activation(
         gate_total = Tensor([1, n], pypto.DT_FP32)
         up_total = Tensor([1, n], pypto.DT_FP32)
         for j in pypto.loop((count + _PARTIALS - 1) // _PARTIALS, name="sums", idx_name="j", submit_before_loop=True):
+            pypto.set_pass_options(**tiles.one_wave(2 * n // 64))
             gate_part = pypto.sum(row_tile(gate_sums, j * _PARTIALS, _PARTIALS), 0, True)
             up_part = pypto.sum(row_tile(up_sums, j * _PARTIALS, _PARTIALS), 0, True)
             if pypto.is_loop_begin(j):

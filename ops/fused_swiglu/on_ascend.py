@@ -43,6 +43,7 @@ def bias_rows(first: Tensor | None, second: Tensor | None) -> tuple[Tensor | Non
 def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
     b_gate, b_up = bias_rows(operands.b_gate, operands.b_up)
     saved_gate, saved_up = saved or (None, None)
+    chosen = tiles.ASCEND_FORWARD.choose(y.itemsize, **_shape(operands))
     _FORWARD[variant](
         x=operands.x,
         w_gate=operands.w_gate,
@@ -52,7 +53,7 @@ def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, li
         y=y,
         saved_gate=saved_gate,
         saved_up=saved_up,
-        tiles=tiles.ASCEND_FORWARD.choose(y.itemsize, **_shape(operands)),
+        tiles=chosen.unbiased() if b_gate is None else chosen,
         biased=b_gate is not None,
         save=saved is not None,
         limit=limit,

@@ -1,10 +1,12 @@
 """Tile settings. The tuned values are in tiles.json."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from swiglu_kit.backends.ascend import chip
-from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
+from swiglu_kit.backends.ascend.plan import Product
+from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles, cube_rows
 from swiglu_kit.backends.triton.tiles import WAVE, ElementwiseTiles, PersistentTiles, blocks
 from swiglu_kit.backends.triton.waves import GatedTiles, SavingTiles
 from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunable
@@ -31,34 +33,39 @@ class RecomputingTiles(PersistentTiles):
         return replace(super().by_rule(shape), store_stages=1)  # dy's block takes the room of a store buffer
 
 
-def _square(tiles: CubeTiles, tile_m: int, vec_nbuffer: int) -> CubeTiles:
-    """For deep products: short row tiles waste little on a tail, and a square vector tile waits for two cube tiles."""
-    unshared = replace(tiles, tile_m=tile_m, l1_reuse=1, cube_nbuffer=1)
-    return replace(unshared, vec_m=128, vec_n=128, vec_nbuffer=vec_nbuffer, merge_any=True)
+@dataclass(frozen=True)
+class BiasedTiles(CubeTiles):
+    cube_bias: bool = tunable(True, (False, True), "the cube adds the bias, for a load and room in L1; else the vector")
 
 
 @dataclass(frozen=True)
-class ForwardTiles(CubeTiles):
+class ForwardTiles(BiasedTiles):
     columns = "n"
 
     def workspace(self, shape: Shape) -> int:
         return 2 * 4 * self.tile_m * shape["n"]  # gate and up in FP32
 
+    def unbiased(self) -> "ForwardTiles":
+        """The same tasks with no bias. Row tiles that share one on the cube count as one in `l1_reuse`."""
+        stack = math.ceil(self.tile_m / self.l0_m) if self.cube_bias else 1
+        return replace(self, l1_reuse=self.l1_reuse * stack, merge_any=True)
+
     def carried(self, shape: Shape, itemsize: int) -> Any:
         m, k, n = shape["m"], shape["k"], shape["n"]
-        if self.shares(k + 1, itemsize, rows=self.tile_m):  # a full L1 has no room for the bias
-            return self
-        if m > 2048 and self.shares(k, itemsize):  # tall tiles stream x past the weights
-            return replace(self, tile_m=1024, l1_k=1024, l1_reuse=4, cube_nbuffer=1, vec_nbuffer=4)
-        tiles = _square(self, 128, vec_nbuffer=2 if m * n > chip.VECTOR_CORES * 128 * 128 else 1)
-        group = tiles.per_task(m, n, k)
-        if l1_k := tiles.streamed(k, itemsize, min(max(m, 16), 128), spare=4 * self.l0_n):
-            if m > 8192:  # among so many waves, a half-empty last one costs less than small tasks' starts
-                return replace(tiles, l1_k=l1_k, l1_reuse=16, vec_nbuffer=4)
-            return replace(tiles, l1_k=l1_k, l1_reuse=group)
-        if m > 1024:  # nothing stays in L1, but four tiles share some of their loads
-            return replace(tiles, tile_m=256, l1_k=512, l1_reuse=2)
-        return replace(tiles, l1_k=896 if m > 64 else 1024, cube_nbuffer=group)
+        # Where L1 holds several row tiles, they share each load of a weight and of a bias.
+        stack = next((rows for rows in (512, 256, 192) if 4 * rows <= m and self.shares(k + 1, itemsize, rows)), 0)
+        product = Product(m, stack or cube_rows(m), k, n, itemsize, weights=2, biased=stack > 0)
+        return replace(self.planned(product), cube_bias=product.biased)
+
+
+@dataclass(frozen=True)
+class ActivationTiles(VectorTiles):
+    def carried(self, shape: Shape, itemsize: int) -> Any:
+        # A sum over rows ends inside its vector tile, and the tasks make about two waves.
+        rows = cube_rows(shape["m"])
+        count = math.ceil(shape["m"] / rows) * math.ceil(shape["n"] * rows / 8192)
+        merged = min(16, math.ceil(count / (2 * chip.VECTOR_CORES)))
+        return replace(self, tile_m=rows, vec_m=rows, vec_n=8192 // rows, vec_nbuffer=merged)
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,10 @@ class WeightTiles(CubeTiles):
 
     def carried(self, shape: Shape, itemsize: int) -> Any:
         tiles = replace(self, tile_m=2048 // itemsize)  # a tile's rows are this matmul's depth
+        if shape["m"] == 2 * tiles.tile_m:  # adding two parts would cost more than the loads that they share
+            across = 2 * shape["k"] * math.ceil(shape["n"] / 128)
+            plan = Product(128, 128, shape["m"], across, itemsize).plan(widths=(128,))
+            return replace(self, tile_m=shape["m"], l1_k=plan.l1_k, l1_reuse=plan.l1_reuse, cube_nbuffer=1)
         if self.cube_nbuffer > 1:  # the entry's tile was too deep for reuse, and this one is not
             tiles = replace(tiles, l1_reuse=12, cube_nbuffer=1)
         if shape["k"] * shape["n"] < 4 * chip.CUBE_CORES * self.l0_m * self.l0_n:
@@ -91,18 +102,14 @@ class InputTiles(CubeTiles):
         return 2 * 4 * self.tile_m * shape["k"]  # the two products in FP32
 
     def carried(self, shape: Shape, itemsize: int) -> Any:
-        if self.shares(shape["n"], itemsize):
-            return self
-        tiles = _square(self, 256 if shape["m"] > 1024 else 128, vec_nbuffer=1)
-        group = tiles.per_task(shape["m"], shape["k"], shape["n"])
-        tiles = replace(tiles, vec_nbuffer=min(group, 4))
-        if l1_k := tiles.streamed(shape["n"], itemsize, min(max(shape["m"], 16), 128)):
-            return replace(tiles, l1_k=l1_k, l1_reuse=group)
-        return replace(tiles, cube_nbuffer=group)  # nothing stays in L1, but one tile's loads overlap another's matmuls
+        m = shape["m"]
+        if m > 1024 and self.shares(shape["n"], itemsize):
+            return replace(self, tile_m=math.ceil(self.tile_m / self.l0_m) * self.l0_m)
+        return self.planned(Product(m, cube_rows(m), shape["n"], shape["k"], itemsize, copies=2))
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)
-ASCEND_ACTIVATION = TileTable(__file__, "ascend", "backward_activation", VectorTiles)
+ASCEND_ACTIVATION = TileTable(__file__, "ascend", "backward_activation", ActivationTiles)
 ASCEND_WEIGHTS = TileTable(__file__, "ascend", "backward_weights", WeightTiles)
 ASCEND_INPUT = TileTable(__file__, "ascend", "backward_input", InputTiles)
 TRITON_FORWARD = TileTable(__file__, "triton", "forward", GatedTiles)
@@ -125,7 +132,7 @@ TABLES = (
 PUBLISHED: dict[TileTable, Tiles] = {
     ASCEND_FORWARD: ForwardTiles(tile_m=512, vec_m=128, vec_n=128, vec_nbuffer=4, l1_k=256, l1_reuse=2),
     # The published 128 x 128 tile spills the unified buffer here, which the cost model cannot run.
-    ASCEND_ACTIVATION: VectorTiles(tile_m=1024, vec_m=128, vec_n=64, vec_nbuffer=4),
+    ASCEND_ACTIVATION: ActivationTiles(tile_m=1024, vec_m=128, vec_n=64, vec_nbuffer=4),
     ASCEND_WEIGHTS: WeightTiles(tile_m=2048, vec_m=128, vec_n=128, vec_nbuffer=8, l1_k=256, l1_reuse=2),
     ASCEND_INPUT: InputTiles(tile_m=1024, vec_m=128, vec_n=128, vec_nbuffer=4, l0_k=64, l1_k=256, l0_n=256, l1_reuse=2),
 }

@@ -143,6 +143,7 @@ GMM_SWIGLU_QUANT = Cases(
     size_step=2 * BLOCK,
     eager=_eager,
     tables=tiles.TABLES,
+    published=tiles.PUBLISHED,
     baselines=[Baseline("forward", _REFERENCE, 103.1)],  # a plain first decode: no published kernel runs on the 910B
 )
 

@@ -8,7 +8,7 @@ from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.tiles import QuantizingTiles
 from swiglu_kit.backends.triton.tiles import MatmulTiles, TokenTiles
 from swiglu_kit.golden.quantize import BLOCK
-from swiglu_kit.tiles import Shape, TileTable, fixed, next_power, powers, tunable
+from swiglu_kit.tiles import Shape, Tiles, TileTable, fixed, next_power, powers, tunable
 
 from .mxfp8 import PAIR
 
@@ -23,7 +23,8 @@ class GroupedTiles(QuantizingTiles):
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         # Room for twice an expert's even share, since a second row tile reads the weights again.
         rows = next_power(min(shape["m"], 2 * shape["m"] // shape["e"]))
-        return self.with_rows(min(max(rows, 16), 512), shape["k"], itemsize)
+        tiles = self.with_rows(min(max(rows, 16), 512), itemsize)
+        return tiles if tiles.shares(shape["k"], itemsize) else replace(tiles, l1_reuse=1)
 
 
 @dataclass(frozen=True)
@@ -106,3 +107,5 @@ TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize_groups", TokenTiles)
 DECODED_ROWS = 1024
 
 TABLES = (ASCEND_FORWARD, ASCEND_950, TRITON_GROUPED, TRITON_DECODED, TRITON_QUANTIZE)
+# No published kernel runs on the 910B: these are the published one's vector tile, and the fused forward's cube tiles.
+PUBLISHED: dict[TileTable, Tiles] = {ASCEND_FORWARD: DecodingTiles(vec_m=64, vec_n=256, blocks=512, l1_k=256)}

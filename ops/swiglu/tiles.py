@@ -17,8 +17,11 @@ class RowTiles(VectorTiles):
     def carried(self, shape: Shape, itemsize: int) -> Any:
         # With few rows, smaller tasks reach more of the cores.
         tiles = self.fitted(shape, itemsize)
-        count = math.ceil(shape["m"] / tiles.vec_m) * math.ceil(shape["n"] / tiles.vec_n)
-        return replace(self, vec_nbuffer=min(self.vec_nbuffer, next_power(math.ceil(count / chip.VECTOR_CORES))))
+        count, vec_n = math.ceil(shape["m"] / tiles.vec_m) * math.ceil(shape["n"] / tiles.vec_n), tiles.vec_n
+        while count <= 8 and vec_n > 128:
+            count, vec_n = 2 * count, vec_n // 2
+        merged = min(self.vec_nbuffer, next_power(math.ceil(count / chip.VECTOR_CORES)))
+        return replace(self, vec_m=tiles.vec_m, vec_n=vec_n, vec_nbuffer=merged)
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", RowTiles)

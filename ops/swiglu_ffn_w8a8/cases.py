@@ -62,6 +62,7 @@ SWIGLU_FFN_W8A8 = Cases(
     size_step=8,  # for torch._int_mm
     eager=_eager,
     tables=tiles.TABLES,
+    published=tiles.PUBLISHED,
     baselines=[Baseline("forward", _glm(2, 192), 37.6), Baseline("forward", _glm(32, 1536), 74.4)],
 )
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from swiglu_kit.backends.ascend import chip
-from swiglu_kit.backends.ascend.tiles import CubeTiles, QuantizingTiles
+from swiglu_kit.backends.ascend.plan import EVEN_COLUMNS, Product
+from swiglu_kit.backends.ascend.tiles import CubeTiles, QuantizingTiles, cube_rows
 from swiglu_kit.backends.triton.tiles import LinearTiles, TokenTiles
-from swiglu_kit.tiles import Shape, TileTable, next_power, powers, tunable
+from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunable
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,17 @@ class FfnTiles(QuantizingTiles):
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         # tile_m goes below the cube's 16 rows too: the vector unit has as much work here as the cube.
-        tiles = self.with_rows(min(next_power(shape["m"]), 256), shape["h"], itemsize)
-        tiles = tiles if tiles.l0_m <= 32 else replace(tiles, down_n=min(tiles.down_n, 128))
-        return tiles if tiles.down().shares(shape["i"], itemsize) else replace(tiles, down_reuse=1)
+        tiles = self.with_rows(min(next_power(shape["m"]), 128), itemsize)
+        return tiles if tiles.l0_m <= 32 else replace(tiles, down_n=min(tiles.down_n, 128))
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        m, h, i = shape["m"], shape["h"], shape["i"]
+        up = Product(m, cube_rows(m), h, 2 * i, 1).plan(EVEN_COLUMNS)
+        down = Product(m, cube_rows(m), i, h, 1).plan(EVEN_COLUMNS)
+        tiles = cls(down_n=down.l0_n, down_k=down.l1_k, down_reuse=down.l1_reuse, **up._asdict())
+        merged = 1 if m <= 16 else min(max(2, m // 64), 8)
+        return replace(tiles, vec_m=2, vec_nbuffer=merged, merge_any=True, out_m=32, out_n=256 if m > 16 else 512)
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
         # With few rows, the time goes to each load's latency and to starting tasks: so few of both.
@@ -69,3 +78,7 @@ TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
 TRANSPOSED_ROWS = 1024
 
 TABLES = (ASCEND_FORWARD, ASCEND_QUANTIZE, TRITON_QUANTIZE, TRITON_UP, TRITON_ACTIVATE, TRITON_DOWN)
+# Those of PyPTO's GLM-4.5 sample, as far as this kernel has them: the sample also splits the first matmul's K.
+PUBLISHED: dict[TileTable, Tiles] = {
+    ASCEND_FORWARD: FfnTiles(vec_m=2, l0_n=256, l1_reuse=1, down_n=256, down_k=384, down_reuse=1, out_m=2, out_n=5120)
+}

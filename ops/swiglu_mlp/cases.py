@@ -100,6 +100,7 @@ SWIGLU_MLP = Cases(
     eager=_eager,
     peers=_peers,
     tables=(*tiles.TABLES, *fused_tiles.TABLES),
+    published=tiles.PUBLISHED | fused_tiles.PUBLISHED,
     baselines=[Baseline("forward", _batch(1), 228.7), Baseline("forward", _batch(16), 229.8)],
 )
 

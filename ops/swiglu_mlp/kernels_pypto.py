@@ -6,16 +6,16 @@ x is [M, H], gate and up [M, I], and biases [1, width]. A weight is [K, N], or [
 import pypto
 from pypto import DYNAMIC, SymbolicScalar, Tensor
 
-from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, whole_tile
+from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, stored_once, whole_tile
 from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu
 from swiglu_kit.backends.ascend.tiles import CubeTiles
-from swiglu_kit.ops.fused_swiglu.kernels_pypto import fp32_bias, project
+from swiglu_kit.ops.fused_swiglu.kernels_pypto import project, ready_bias
 
 from .tiles import ForwardTiles
 
 
-def _fp32_biases(biases: list[Tensor], biased: tuple[bool, ...]) -> list[Tensor | None]:
-    return [fp32_bias(biases[which]) if biased[which] else None for which in range(3)]
+def _ready(biases: list[Tensor], biased: tuple[bool, ...], tiles: ForwardTiles) -> list[Tensor | None]:
+    return [ready_bias(biases[which], tiles) if biased[which] else None for which in range(3)]
 
 
 def _mlp_rows(
@@ -33,15 +33,16 @@ def _mlp_rows(
     """The MLP of one tile of rows, written from `row` on. Weights and biases are gate's, up's and down's."""
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector(crowded=bool(saved) or variant == "B" or limit is not None))
-    gate = project(x, weights[0], biases[0], transposed[0])
-    up = project(x, weights[1], biases[1], transposed[1])
+    gate = project(x, weights[0], biases[0], tiles, transposed[0])
+    up = project(x, weights[1], biases[1], tiles, transposed[1])
     hidden = cast(swiglu(gate, up, variant, limit), x.dtype)
     if saved:
         kept_gate, kept_up = for_backward(gate, up, limit)
         saved[0][row:, 0:] = cast(kept_gate, x.dtype)
         saved[1][row:, 0:] = cast(kept_up, x.dtype)
     pypto.set_cube_tile_shapes(*tiles.down_cube())
-    y[row:, 0:] = cast(project(hidden, weights[2], biases[2], transposed[2]), y.dtype)
+    down = project(stored_once(hidden, (y.shape[0] - row).min(x.shape[0])), weights[2], biases[2], tiles, transposed[2])
+    y[row:, 0:] = cast(down, y.dtype)
 
 
 def forward(
@@ -63,7 +64,7 @@ def forward(
 ):
     """y = (silu(x @ w_gate + b_gate) * (x @ w_up + b_up)) @ w_down + b_down, variant A, with M known at run time."""
     weights, saved = [w_gate, w_up, w_down], [saved_gate, saved_up] if save else []
-    biases = _fp32_biases([b_gate, b_up, b_down], biased)
+    biases = _ready([b_gate, b_up, b_down], biased, tiles)
     for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row", submit_before_loop=any(biased)):
         _mlp_rows(row_tile(x, row, tiles.tile_m), row, weights, transposed, biases, y, saved, tiles, "A", limit)
 
@@ -87,7 +88,7 @@ def forward_static(
 ):
     """The same with variant B, compiled for one M. `pypto.sigmoid` takes no tail, so the last tile is cut to size."""
     weights, saved = [w_gate, w_up, w_down], [saved_gate, saved_up] if save else []
-    biases = _fp32_biases([b_gate, b_up, b_down], biased)
+    biases = _ready([b_gate, b_up, b_down], biased, tiles)
     tail = x.shape[0] % tiles.tile_m
     end = x.shape[0] - tail
     if end > 0:

@@ -1,19 +1,26 @@
 """The settings that PyPTO kernels share, and the buffer budgets that bound them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from swiglu_kit.backends.ascend import chip
+from swiglu_kit.backends.ascend.plan import COLUMNS, Product
 from swiglu_kit.tiles import Shape, Tiles, fixed, next_power, powers, tunable
 
 _MERGES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _ROWS = (*powers(16, 256), 384, 512, 768, *powers(1024, 8192))
 WORKSPACE_BYTES = 1 << 30
 _SPARE_ITERATIONS = 24  # for tails, and the small loops before and after
-_START_DEPTH = 1200  # starting a cube task costs as much as this much depth of one tile
+_VECTOR_TILE = chip.UB_BYTES // (3 * 4)  # elements of a tile that fits UB three times in FP32
 _ROOMY = chip.UB_BYTES // (6 * 4)  # elements of a tile that fits UB six times in FP32
 _REDUCIBLE = 14 * 1024  # elements of a tile that fits UB three times in FP32, beside a row reduction's scratch
+
+
+def cube_rows(m: int) -> int:
+    """The height of an L0 tile for m rows."""
+    return min(128, max(16, next_power(m)))
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,10 @@ class VectorTiles(Tiles):
 
     def pass_options(self) -> dict[str, Any]:
         return {"vec_nbuffer_setting": {-1: self.vec_nbuffer} | ({-2: 1} if self.merge_any else {})}
+
+    def one_wave(self, count: int) -> dict[str, Any]:
+        """The pass options of a small loop whose `count` vector tiles should make one task for each core."""
+        return replace(self, vec_nbuffer=max(1, math.ceil(count / chip.VECTOR_CORES)), merge_any=True).pass_options()
 
     def runtime_options(self) -> dict[str, Any]:
         return {"stitch_function_max_num": self.stitch, "device_sched_mode": self.schedule}
@@ -97,27 +108,16 @@ class CubeTiles(VectorTiles):
         """Whether L1 holds `rows` of the left operand and a tile of the right, at full depth. Else reuse spills."""
         return ((rows or self.l0_m) + self.l0_n) * depth * itemsize <= chip.L1_BYTES
 
-    def streamed(self, depth: int, itemsize: int, rows: int, spare: int = 0) -> int | None:
-        """An `l1_k` for 16 bits whose few, even loads fit L1 beside `rows` at full depth and `spare` bytes, if any."""
-        step = 2 * self.l0_k * self.l0_n  # bytes
-        room = min(8, (chip.L1_BYTES - rows * depth * itemsize - spare) // step)
-        if room < 3:  # so many short loads cost more than reuse saves
-            return None
-        steps = math.ceil(depth * self.l0_n * itemsize / step)
-        return math.ceil(steps / math.ceil(steps / room)) * self.l0_k
-
-    def per_task(self, m: int, columns: int, depth: int) -> int:
-        """Cube tiles per task, for two products. Larger tasks start less often, but can leave a wave half empty."""
-        count = 2 * math.ceil(self.tile_m / self.l0_m) * math.ceil(columns / self.l0_n)
-        most = math.ceil(m / self.tile_m)
-        # The settings serve every row count from half of m up, and m itself, a power of two, most often.
-        served = [*range(most // 2 + 1, most + 1), *[most] * (most // 4)]
-
-        def time(size: int) -> int:
-            tasks = (iterations * math.ceil(count / size) for iterations in served)
-            return sum(math.ceil(each / chip.CUBE_CORES) for each in tasks) * (size * depth + _START_DEPTH)
-
-        return min((1, 2, 3, 4, 6, 8), key=time)
+    def planned(self, product: Product, widths: Sequence[int] = COLUMNS) -> Any:
+        """These settings with a loop iteration of the product's rows, and cube and vector tasks that suit it."""
+        plan, rows = product.plan(widths), product.l0_m
+        stack = product.rows // rows
+        # About one vector task for each core, over the results of a wave of cube tasks.
+        wave = chip.CUBE_CORES * plan.l0_n * plan.l1_reuse * stack // (product.weights * product.copies)
+        share = math.ceil(min(wave, math.ceil(product.m / rows) * product.columns) / chip.VECTOR_CORES)
+        vec_n = min(max(128, next_power(share)), _VECTOR_TILE // next_power(rows))
+        tiles = replace(self, tile_m=product.rows, l0_m=rows, l0_k=product.l0_k, cube_nbuffer=1, **plan._asdict())
+        return replace(tiles, vec_m=rows, vec_n=vec_n, vec_nbuffer=math.ceil(share / vec_n), merge_any=True)
 
     def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
         # The cost model charges no buffer stalls, so a tile that cannot be double-buffered would look too good.
@@ -148,8 +148,8 @@ class CubeTiles(VectorTiles):
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
         # A load's latency outweighs its bytes, so deep L1 tiles win, shared by as many cube tiles as the cores allow.
         # Wide vector tiles merge into few tasks, which leaves the scheduler few dependencies to resolve.
-        l0_m = min(128, max(16, next_power(shape["m"])))
-        deep = replace(self, l0_m=l0_m, l0_k=min(128, 256 // itemsize), l0_n=128, l1_k=2048 // itemsize)
+        rows = cube_rows(shape["m"])
+        deep = replace(self, l0_m=rows, l0_k=min(128, 256 // itemsize), l0_n=128, l1_k=2048 // itemsize)
         if shape["m"] <= 128:
             return [replace(deep, l0_n=n, l1_k=k // itemsize, l1_reuse=1) for n, k in ((128, 2048), (64, 4096))]
         wide = replace(deep, vec_m=16, vec_n=1024, vec_nbuffer=4)
@@ -175,15 +175,15 @@ class QuantizingTiles(CubeTiles):
         aligned = min(columns, -(-width // 32) * 32)  # to the 32 bytes that a reduction and an INT8 store need
         return min(128, 1 << (min(rows * columns, _REDUCIBLE) // aligned).bit_length() - 1), aligned
 
-    def with_rows(self, tile_m: int, depth: int, itemsize: int) -> Any:
-        """These settings for another row tile, with no more in L1 than it holds at this depth."""
-        tiles = replace(self, tile_m=tile_m, l0_m=min(128, max(16, tile_m)))
+    def with_rows(self, tile_m: int, itemsize: int) -> Any:
+        """These settings for another row tile, with no deeper loads than L1 holds."""
+        tiles = replace(self, tile_m=tile_m, l0_m=cube_rows(tile_m))
         while not tiles.shares(tiles.l1_k, itemsize):
             tiles = replace(tiles, l1_k=next_power(tiles.l1_k) // 2)
-        return tiles if tiles.shares(depth, itemsize) else replace(tiles, l1_reuse=1)
+        return tiles
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
-        return replace(self, tile_m=min(128, max(16, next_power(shape["m"]))))
+        return replace(self, tile_m=cube_rows(shape["m"]))
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
         return [replace(self, vec_m=2)]
