@@ -19,6 +19,7 @@ from swiglu_kit.tools import check
 from swiglu_kit.tools.trial import Trial
 
 CAPABILITY, SHARED_BYTES = int(sys.argv[1]), int(sys.argv[2])
+LIMIT = 7.0 if CAPABILITY == 90 else None
 compiled = set()
 
 
@@ -43,7 +44,7 @@ def compile_only(self, *arguments, warmup, run=JITFunction.run, **options):
 def launch_all(cases):
     trial = Trial(cases, cases.quick, "triton", torch.device("cpu"))
     for pass_, variant in check.runs(trial):
-        trial.run(pass_, trial.ours(**variant.keywords))
+        trial.run(pass_, trial.ours(**variant.keywords, limit=LIMIT))
 
 
 triton.runtime.driver.set_active(Target())

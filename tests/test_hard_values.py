@@ -103,7 +103,7 @@ def test_sums_over_100000_rows(target, cases):
     widths = (16, 16) if target.device.type == "cpu" else (64, 256)
     trial = with_biases(target.trial(cases, dict(zip(cases.reference, (100_003, *widths), strict=True))))
     with row_tiles_of(cases, 4096), contextlib.ExitStack() as stack:
-        for table in (tiles.TRITON_FORWARD_SAVING, tiles.TRITON_SAVED) if target.interpreted else ():
+        for table in (tiles.TRITON_FORWARD_SAVING, tiles.TRITON_SUMMING) if target.interpreted else ():
             stack.enter_context(table.forced(dataclasses.replace(table.kind(), block_m=1024, block_n=16)))
         results = step(trial, wanted=[name for name in trial.arguments if name != "x"])
     assert_right(trial, {"backward": results["backward"]})

@@ -28,11 +28,11 @@ CALLS = 3  # a signature is seen, then recorded, then replayed
 @pytest.fixture
 def replays(accelerator, monkeypatch):
     """Counts the replays."""
-    from swiglu_kit.backends.triton import recording
+    from swiglu_kit.backends.triton import plans
 
-    count, run = [], recording.Plan.run
+    count, run = [], plans.Plan.run
     monkeypatch.setattr(outputs, "_poisoned", False)
-    monkeypatch.setattr(recording.Plan, "run", lambda *arguments: (count.append(1), run(*arguments))[1])
+    monkeypatch.setattr(plans.Plan, "run", lambda *arguments: (count.append(1), run(*arguments))[1])
     return count
 
 

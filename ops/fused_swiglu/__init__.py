@@ -131,6 +131,7 @@ def save_operands(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> No
     *operands, save, _, ctx.limit, ctx.backend = inputs
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
+    # x too, even if no dw needs it: with no tie to its graph, a second derivative would be a silent zero.
     ctx.save_for_backward(*operands, *(output[1:] if save else (None, None)))
 
 

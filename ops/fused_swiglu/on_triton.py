@@ -8,7 +8,7 @@ from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.cublas import product, suits_cublas, whole_sums, with_many_products
+from swiglu_kit.backends.triton.cublas import product, suits_cublas, whole_sums
 from swiglu_kit.backends.triton.launch import card, cdiv, dot_precision, launch
 from swiglu_kit.backends.triton.layouts import (
     ALIGNMENT,
@@ -134,7 +134,7 @@ def _activation_backward(
         sums = shares(matmul.block_m)
         _project(kernels_triton.backward_recomputed, matmul, operands, (row_major(dy), *d_out, y), sums, limit)
     else:
-        t = tiles.TRITON_SAVED.choose(dy.itemsize, m=m, n=n)
+        t: Any = (tiles.TRITON_SUMMING if summed else tiles.TRITON_SAVED).choose(dy.itemsize, m=m, n=n)
         steps = t.steps if summed else 1
         sums = shares(steps * t.block_m)
         launch(
@@ -210,7 +210,6 @@ def _backward_merged(
         _add_sums(sums, (gradients.b_gate, gradients.b_up))
 
 
-@with_many_products
 @replayed
 @compiled_ahead(lambda dy, operands, saved, gradients, limit, y=None: (dy, operands.x, saved, gradients.x, y))
 def backward(

@@ -13,17 +13,26 @@ from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunabl
 
 
 @dataclass(frozen=True)
-class SummingTiles(ElementwiseTiles):
-    steps: int = tunable(16, powers(1, 64), "row blocks per program when db is wanted; each writes a row of sums")
-
+class SavedTiles(ElementwiseTiles):
     def broken_rule(self, itemsize: int) -> str | None:
         # Threads would share elements, and one could overwrite dy with y before another has read it.
         return "a block has fewer elements than threads" if self.block_m * self.block_n < 32 * self.warps else None
 
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
-        # Long walks only where that leaves several waves of programs.
-        return cls(2, 512, steps=next((steps for steps in (32, 8) if blocks(shape, 2 * steps, 512) > 8 * WAVE), 2))
+        return cls(2, 512)
+
+
+@dataclass(frozen=True)
+class SummingTiles(SavedTiles):
+    steps: int = tunable(16, powers(1, 64), "row blocks per program, which then writes a row of sums for db")
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        # Tall and narrow: a program's sums are few, and there are still many programs.
+        if blocks(shape, 64, 128) > 64 * WAVE:
+            return cls(8, 128, steps=8)
+        return cls(16, 64, steps=4 if shape["m"] > 128 else 1)
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,8 @@ ASCEND_INPUT = TileTable(__file__, "ascend", "backward_input", InputTiles)
 TRITON_FORWARD = TileTable(__file__, "triton", "forward", GatedTiles)
 TRITON_FORWARD_SAVING = TileTable(__file__, "triton", "forward_saving", SavingTiles)
 TRITON_RECOMPUTED = TileTable(__file__, "triton", "backward_recomputed", RecomputingTiles)
-TRITON_SAVED = TileTable(__file__, "triton", "backward_saved", SummingTiles)
+TRITON_SAVED = TileTable(__file__, "triton", "backward_saved", SavedTiles)
+TRITON_SUMMING = TileTable(__file__, "triton", "backward_summing", SummingTiles)
 # Fixed: what a recomputing backward holds of d_gate and d_up. Smaller chunks leave the GPU waiting for Python.
 CHUNK_BYTES = 128 << 20
 
@@ -128,6 +138,7 @@ TABLES = (
     TRITON_FORWARD_SAVING,
     TRITON_RECOMPUTED,
     TRITON_SAVED,
+    TRITON_SUMMING,
 )
 PUBLISHED: dict[TileTable, Tiles] = {
     ASCEND_FORWARD: ForwardTiles(tile_m=512, vec_m=128, vec_n=128, vec_nbuffer=4, l1_k=256, l1_reuse=2),

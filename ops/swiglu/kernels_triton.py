@@ -1,6 +1,7 @@
 """Elementwise SwiGLU in Triton, on [m, n] matrices with any strides.
 
-Without `up` the kernels compute silu(gate) and its gradient.
+Without `up` the kernels compute silu(gate) and its gradient. Contiguous matrices come as one long column. Where its
+length may be odd it is `ragged`, and only the last block is masked, so that the others get wide loads.
 """
 
 import triton
@@ -12,20 +13,13 @@ from swiglu_kit.atoms.swiglu_triton import swiglu, swiglu_backward
 
 
 @triton.jit
-def _on_own_block(
-    body: constexpr, operands: tl.tuple, m: tensor, n: tensor, block_m: constexpr, block_n: constexpr
-) -> None:
-    """With `block_m` None all matrices are contiguous, and count as one column: odd widths then get wide loads too."""
+def _own_block(m: tensor, n: tensor, block_m: constexpr, block_n: constexpr) -> tuple[tensor, tensor, tensor]:
+    """This program's rows and columns, and the matrices' height. With `block_m` None they come as one long column."""
     if block_m is None:
-        start, size = tl.program_id(0).to(tl.int64) * block_n, m.to(tl.int64) * n
-        rows, column = start + tl.arange(0, block_n), tl.arange(0, 1)
-        if start + block_n <= size:
-            body(*operands, rows, column, None)
-        else:
-            body(*operands, rows, column, size)
+        return tl.program_id(0).to(tl.int64) * block_n + tl.arange(0, block_n), tl.arange(0, 1), m.to(tl.int64) * n
     else:
         rows, columns = own_block(n, block_m, block_n)
-        body(*operands, rows, columns, m)
+        return rows, columns, m
 
 
 @triton.jit
@@ -55,11 +49,16 @@ def forward(
     n: tensor,
     block_m: constexpr,
     block_n: constexpr,
+    ragged: constexpr,
     chained: constexpr,
 ) -> None:
     """y = silu(gate) * up."""
+    rows, columns, height = _own_block(m, n, block_m, block_n)
     await_previous(chained)
-    _on_own_block(_forward_block, (gate, up, y, limit, variant), m, n, block_m, block_n)
+    if ragged and tl.program_id(0) + 1 < tl.num_programs(0):
+        _forward_block(gate, up, y, limit, variant, rows, columns, None)
+    else:
+        _forward_block(gate, up, y, limit, variant, rows, columns, height)
 
 
 @triton.jit
@@ -94,8 +93,13 @@ def backward(
     n: tensor,
     block_m: constexpr,
     block_n: constexpr,
+    ragged: constexpr,
     chained: constexpr,
 ) -> None:
     """d_gate = dy * up * silu'(gate) and d_up = dy * silu(gate), each unless it is None."""
+    rows, columns, height = _own_block(m, n, block_m, block_n)
     await_previous(chained)
-    _on_own_block(_backward_block, (dy, gate, up, d_gate, d_up, limit), m, n, block_m, block_n)
+    if ragged and tl.program_id(0) + 1 < tl.num_programs(0):
+        _backward_block(dy, gate, up, d_gate, d_up, limit, rows, columns, None)
+    else:
+        _backward_block(dy, gate, up, d_gate, d_up, limit, rows, columns, height)

@@ -16,12 +16,12 @@ from . import kernels_triton, tiles
 def _over_blocks(kernel: Any, table: TileTable, matrices: tuple[Any, ...], *options: Any) -> None:
     like, (m, n) = matrices[0], matrices[0].shape
     t = table.choose(like.itemsize, m=m, n=n)
-    blocks: tuple[int | None, int]
+    blocks: tuple[int | None, int, bool]
     if all(matrix is None or matrix.stride() == (n, 1) for matrix in matrices):
-        blocks, programs = (None, t.block_m * t.block_n), cdiv(m * n, t.block_m * t.block_n)
+        blocks, programs = (None, t.block_m * t.block_n, n % 16 != 0), cdiv(m * n, t.block_m * t.block_n)
         operands = [None if matrix is None else strided(matrix.view(-1, 1)) for matrix in matrices]
     else:
-        blocks, programs = (t.block_m, t.block_n), cdiv(m, t.block_m) * cdiv(n, t.block_n)
+        blocks, programs = (t.block_m, t.block_n, False), cdiv(m, t.block_m) * cdiv(n, t.block_n)
         operands = [strided(matrix) for matrix in matrices]
     launch(kernel, (programs,), like.device, *operands, *options, m, n, *blocks, num_warps=t.warps)
 

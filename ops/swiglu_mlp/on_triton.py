@@ -5,7 +5,7 @@ from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.cublas import product, with_many_products
+from swiglu_kit.backends.triton.cublas import product
 from swiglu_kit.backends.triton.layouts import padded
 from swiglu_kit.backends.triton.linear import project
 from swiglu_kit.backends.triton.recording import torch_step
@@ -40,7 +40,6 @@ def _sum_rows(dy: Tensor, db: Tensor) -> None:
     db.copy_(dy.sum(0, dtype=torch.float32))
 
 
-@with_many_products
 @replayed
 @compiled_ahead(lambda dy, operands, w_down, saved, gradients, *_: (dy, operands.x, saved, gradients.x))
 def backward(

@@ -1,10 +1,5 @@
 """Plain products, which accumulate in FP32 and are cast once. cuBLAS is fastest, but only on aligned widths."""
 
-import functools
-import threading
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
 import torch
 from torch import Tensor
 
@@ -14,38 +9,6 @@ from swiglu_kit.backends.triton.recording import torch_step
 from swiglu_kit.backends.triton.tiles import ProductTiles
 
 OURS_PAYS = 1 << 24  # multiplications, from which cuBLAS is slower on unaligned widths: up to six times, even if padded
-_Launcher = TypeVar("_Launcher", bound=Callable[..., None])
-
-
-class _FP32Sums:
-    """Inside this block cuBLAS adds the parts of a split product in FP32. By default torch allows it 16 bits."""
-
-    _lock = threading.RLock()
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._flag = f"allow_{'fp16' if dtype == torch.float16 else 'bf16'}_reduced_precision_reduction"
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._allowed = getattr(torch.backends.cuda.matmul, self._flag)
-        if self._allowed:
-            setattr(torch.backends.cuda.matmul, self._flag, False)
-
-    def __exit__(self, *_: object) -> None:
-        if self._allowed:
-            setattr(torch.backends.cuda.matmul, self._flag, True)
-        self._lock.release()
-
-
-def with_many_products(launcher: _Launcher) -> _Launcher:
-    """Sets torch's flag once for them all. The launcher's first argument has their dtype."""
-
-    @functools.wraps(launcher)
-    def call(*arguments: Any) -> None:
-        with _FP32Sums(arguments[0].dtype):
-            launcher(*arguments)
-
-    return cast(_Launcher, call)
 
 
 def suits_cublas(matrix: Tensor) -> bool:
@@ -74,8 +37,7 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None) -> None:
     if out.dtype != a.dtype and not out.is_cuda:  # Triton's interpreter: only cuBLAS has mixed products
         a, b = a.float(), b.float()
     widened = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-    with _FP32Sums(a.dtype):
-        if add is None:
-            torch.mm(a, b, out=out, **widened)
-        else:
-            torch.addmm(add, a, b, out=out, **widened)  # type: ignore[call-overload]
+    if add is None:
+        torch.mm(a, b, out=out, **widened)
+    else:
+        torch.addmm(add, a, b, out=out, **widened)  # type: ignore[call-overload]

@@ -1,94 +1,23 @@
-"""Records what a launcher does as a plan, which can be repeated on other tensors of the same layout."""
+"""Records what a launcher does, as a plan."""
 
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-_KEPT = 256  # addresses for each operand, since a model's layers come round again
+from swiglu_kit.backends.triton.plans import Call, FP32Sums, Operand, Plan, Step, kernel_binder, movable
+
 _SCRATCH_ALIGNMENT = 512
-_STREAM = 3  # its position among the arguments of a compiled kernel's `run`
 _READERS = ("__get__", "__getitem__", "__len__")  # any other name that ends in an underscore may write
-
-
-class _Address:
-    """All that a compiled kernel asks of a descriptor's tensor."""
-
-    def __init__(self, value: int) -> None:
-        self.data_ptr = value.__int__
-
-
-def _mover(described: TensorDescriptor) -> Callable[[int], TensorDescriptor]:
-    """Gives the same descriptor at any address."""
-    fields = vars(described) | {"base": None}
-
-    @functools.lru_cache(maxsize=_KEPT)
-    def at(address: int) -> TensorDescriptor:
-        moved = object.__new__(TensorDescriptor)
-        vars(moved).update(fields, base=_Address(address))
-        return moved
-
-    return at
-
-
-def _leading(rest: tuple[Any, ...]) -> Callable[[int], tuple[Any, ...]]:
-    return lambda address: (address, *rest)
-
-
-def _viewer(view: Tensor) -> Callable[[int], Tensor]:
-    """Gives the same view at any address. It does not own that memory, so it can be kept too."""
-    dtype, device, shape, strides = view.dtype, view.device, view.shape, view.stride()
-    span = (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))) * view.itemsize
-
-    @functools.lru_cache(maxsize=_KEPT)
-    def at(address: int) -> Tensor:
-        storage = torch._C._construct_storage_from_data_pointer(address, device, span)
-        with torch.inference_mode(False):  # it may be written outside that mode
-            return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
-
-    return at
 
 
 def _is_view(result: Any, of: Any) -> bool:
     return isinstance(result, Tensor) and isinstance(of, Tensor) and result.untyped_storage() is of.untyped_storage()
-
-
-class _Operand(NamedTuple):
-    position: int  # among a step's arguments
-    source: int  # which of the launcher's tensors or temporaries it lies in
-    offset: int  # bytes
-    convert: Callable[[int], Any]  # from its address
-
-
-class _Step(NamedTuple):
-    run: Callable[..., Any]
-    arguments: list[Any]
-    operands: list[_Operand]
-    is_kernel: bool
-
-
-class Plan(NamedTuple):
-    steps: list[_Step]  # their temporaries all lie in one source, after the launcher's tensors
-    scratch_bytes: int
-
-    def run(self, like: Tensor, addresses: list[int], device: int) -> None:
-        if self.scratch_bytes:
-            scratch = like.new_empty(self.scratch_bytes, dtype=torch.uint8)
-            addresses.append(scratch.data_ptr())
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        for run, template, operands, is_kernel in self.steps:
-            arguments = template.copy()
-            if is_kernel:
-                arguments[_STREAM] = stream
-            for position, source, offset, convert in operands:
-                arguments[position] = convert(addresses[source] + offset)
-            run(*arguments)
 
 
 class Recorder(TorchFunctionMode):
@@ -102,7 +31,8 @@ class Recorder(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary({tensor: (i, tensor.data_ptr()) for i, tensor in enumerate(tensors)})
         self._slots: dict[int, tuple[int, int]] = {}  # by a temporary's address, its offset in the scratch and its room
         self._scratch_bytes = 0
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
+        self._torch_dtype: torch.dtype | None = None
         self._complete = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -129,25 +59,16 @@ class Recorder(TorchFunctionMode):
         source, start = self._origins.get(tensor, (0, 0))
         return source, tensor.data_ptr() - start
 
-    def _note(self, run: Callable[..., Any], arguments: Sequence[Any], is_kernel: bool) -> None:
-        step = _Step(run, list(arguments), [], is_kernel)
-        for position, argument in enumerate(arguments):
-            convert: Any
-            if isinstance(argument, TensorDescriptor):
-                tensor, convert = argument.base, _mover(argument)
-            elif isinstance(argument, tuple) and isinstance(argument[0], Tensor):
-                tensor, convert = argument[0], _leading(argument[1:])
-            elif isinstance(argument, Tensor):
-                tensor, convert = argument, int if is_kernel else _viewer(argument)
-            else:
-                continue
-            step.arguments[position] = None
-            step.operands.append(_Operand(position, *self._locate(tensor), convert))
-        self._steps.append(step)
+    def _note(self, bind: Callable[..., Call], arguments: Sequence[Any], for_kernel: bool) -> None:
+        def kept(argument: Any) -> Any:
+            found = movable(argument, for_kernel)
+            return argument if found is None else Operand(*self._locate(found[0]), found[1])
+
+        self._steps.append(Step(bind, [kept(argument) for argument in arguments]))
 
     def plan(self) -> Plan | None:
         """None if torch wrote anything outside a `torch_step`, or made a tensor that a step then got."""
-        return Plan(self._steps, self._scratch_bytes) if self._complete else None
+        return Plan(self._steps, self._scratch_bytes, self._torch_dtype) if self._complete else None
 
 
 class _State(threading.local):
@@ -159,17 +80,17 @@ state = _State()
 
 def note_launch(compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
     if state.recorder is not None:
-        # What `compiled[grid]` passes, less its look-ups and its profiler hooks.
-        header = *(*grid, 1, 1)[:3], None, compiled.function, compiled.packed_metadata, None, None, None
-        state.recorder._note(compiled.run, (*header, *arguments), True)
+        state.recorder._note(kernel_binder(compiled, grid), arguments, True)
 
 
 def torch_step(function: Callable[..., Any], *arguments: Any) -> None:
     """Has torch write into one of the arguments, in a way that a plan can repeat."""
     if state.recorder is not None:
-        state.recorder._note(function, arguments, False)
+        state.recorder._note(lambda stream, *placed: functools.partial(function, *placed), arguments, False)
+        if arguments[0].dtype in (torch.float16, torch.bfloat16):
+            state.recorder._torch_dtype = arguments[0].dtype
     if not arguments[0].is_meta:  # kernels are being compiled ahead
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), FP32Sums(arguments[0].dtype):
             function(*arguments)
 
 

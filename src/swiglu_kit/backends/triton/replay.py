@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton import recording
-from swiglu_kit.backends.triton.recording import Plan, Recorder
+from swiglu_kit.backends.triton.plans import Plan
+from swiglu_kit.backends.triton.recording import Recorder
 from swiglu_kit.tiles import TileTable
 
 _MAX_SIGNATURES = 4096

@@ -28,8 +28,8 @@ class ElementwiseTiles(Tiles):
 
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
-        # Where the card is not full, two elements to a thread finish sooner than eight.
-        return cls(block_n=1024 if blocks(shape, 1, 1024) > 2 * WAVE else 256)
+        # In a short call, four elements to a thread finish sooner than eight.
+        return cls(warps=4 if blocks(shape, 1, 1024) > 8 * WAVE else 8)
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         # Narrow rows: the same elements per program, from more rows.
@@ -122,7 +122,7 @@ class PersistentTiles(MatmulTiles):
         # multiprocessor it hides no epilogue, and its last wave wastes most.
         wide = blocks(shape, 128, 128)
         if (k > 512 and m > 256 and wide > 2.65 * WAVE) or (k > 2048 and 0.75 * WAVE < wide <= WAVE):
-            return cls(128, 128, 64, warps=8, stages=4, programs=1)
+            return cls(128, 128, 64, warps=8, stages=4, group=32, programs=1)
         return cls(128, 64, 64)
 
 
