@@ -7,7 +7,7 @@ import torch
 from support import assert_right, backends, cases_of, step, with_biases
 
 from swiglu_kit import outputs
-from swiglu_kit.backends.triton.tiles import ROW_CLASSES, LinearTiles, row_class
+from swiglu_kit.backends.triton.tiles import LinearTiles
 from swiglu_kit.backends.triton.waves import GatedTiles
 from swiglu_kit.ops.fused_swiglu import tiles as fused_tiles
 from swiglu_kit.ops.gmm_swiglu_quant import tiles as gmm_tiles
@@ -105,11 +105,51 @@ def test_experts_with_many_tokens_decode_their_weights_once(target, monkeypatch,
     assert_right(laid_out(target, "gmm_swiglu_quant", {"e": 2, "m": 7, "k": 192, "n": 144}, layout))
 
 
-def test_every_row_count_gets_settings_that_were_compiled_ahead():
-    for m in (*range(1, 9000, 37), 70_000):
-        assert m <= row_class(m) and row_class(m) in ROW_CLASSES
-        chosen, ahead = (fused_tiles.TRITON_FORWARD.choose(2, m=rows, k=4096, n=12288) for rows in (m, row_class(m)))
-        assert chosen == ahead
+@pytest.mark.parametrize("shared_kib", [99, 163, 227])
+def test_blocks_are_cut_down_evenly_for_a_smaller_card(shared_kib):
+    for wanted in GatedTiles(128, 128, warps=8, stages=4), GatedTiles(16, 256, 512), LinearTiles(256, 256):
+        tiles = wanted.within(shared_kib << 10, 2)
+        assert tiles.shared_bytes(2) <= shared_kib << 10
+        assert tiles.block_m >= min(wanted.block_m, 64) and tiles.block_n >= 64
+
+
+def test_tuned_blocks_are_not_used_for_another_number_of_row_blocks(tmp_path, monkeypatch):
+    monkeypatch.setenv("SWIGLU_TILES", str(tmp_path / "tiles.json"))
+    table, widths, tuned = fused_tiles.TRITON_FORWARD, {"k": 5120, "n": 1536}, GatedTiles(group=2)
+    table.store(tmp_path / "tiles.json", 2, {"m": 640, **widths}, tuned, {"time_us": 1.0}, [])
+    chosen = [table.choose(2, m=m, **widths) == tuned for m in (576, 577, 640, 641)]
+    table.forget()
+    assert chosen == [False, True, True, False]
+
+
+@on_triton
+def test_a_plan_needs_no_more_memory_than_the_launcher_held(target):
+    from swiglu_kit.backends.triton.recording import Recorder
+
+    like = torch.empty(1, dtype=torch.uint8, device=target.device)
+    with Recorder([like]) as recorder:
+        kept = like.new_empty(1024)[10:]
+        for size in 4096, 2048, 512, 3072:
+            like.new_empty(size)
+    assert recorder.plan().scratch_bytes == 1024 + 4096 and len(kept) == 1014
+
+
+@on_triton
+def test_cublas_sums_in_fp32_whatever_torch_allows(target):
+    from swiglu_kit.backends.triton.recording import torch_step
+
+    settings, seen = torch.backends.cuda.matmul, []
+
+    def look(*_):
+        seen.append((settings.allow_fp16_accumulation, settings.allow_fp16_reduced_precision_reduction))
+
+    settings.allow_fp16_accumulation = True
+    try:
+        torch_step(look, torch.empty(1, dtype=torch.float16))
+        look()
+    finally:
+        settings.allow_fp16_accumulation = False
+    assert seen == [(False, False), (True, True)]
 
 
 def test_a_stored_tail_that_would_misalign_the_outputs_is_dropped():

@@ -19,6 +19,7 @@ from support import (
 )
 
 from swiglu_kit import outputs, swiglu
+from swiglu_kit.tools import timing
 from swiglu_kit.tools.trial import Trial
 
 pytestmark = backends("triton")
@@ -111,17 +112,41 @@ def test_new_tile_settings_take_effect(accelerator, replays):
 
 
 @operators()
-def test_a_new_row_count_compiles_nothing(accelerator, replays, monkeypatch, cases):
+@pytest.mark.parametrize("aligned", [True, False])
+def test_a_new_row_count_compiles_nothing(accelerator, replays, monkeypatch, cases, aligned):
     import triton
 
     widths = {name: size if name == "e" else 3 * 448 for name, size in cases.quick.items()}
     widths |= {"n": 6 * 448} if "n" in widths else {}
+    if not aligned:
+        widths = {name: size if name == "e" else size + cases.size_step for name, size in widths.items()}
     step(accelerator.trial(cases, widths | {"m": 37}, torch.float16))
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda fn, **_: compiled.append(fn.name))
     for m in 1, 16, 17, 100, 333, 2049, 20000:
         step(accelerator.trial(cases, widths | {"m": m}, torch.float16))
     assert not compiled
+
+
+@pytest.mark.parametrize("rows", [(1, 7), (7, 1)], ids=str)
+def test_one_row_of_a_packed_tensor_and_many_share_their_compilation(accelerator, replays, monkeypatch, rows):
+    import triton
+
+    compiled, options = [], {"limit": 3.0, "variant": "B" if rows[0] == 1 else "A"}
+    first, second = (torch.randn(1, m, 2 * 1344, device=accelerator.device).half().chunk(2, -1) for m in rows)
+    swiglu(*first, **options)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda fn, **_: compiled.append(fn.name))
+    swiglu(*second, **options)
+    assert not compiled
+
+
+def test_threads_that_make_the_same_first_call_leave_a_small_plan(accelerator, replays):
+    trial = accelerator.trial(cases_of("swiglu_ffn_w8a8"), {"m": 8, "h": 1088, "i": 576})
+    with ThreadPoolExecutor(CALLS) as threads:
+        list(threads.map(trial.forward, [trial.ours()] * CALLS))
+    for _ in range(CALLS):
+        assert timing.peak_mib(lambda: trial.forward(trial.ours()), accelerator.device) < 10
+    assert replays
 
 
 @operators()

@@ -57,8 +57,12 @@ class Tiles:
 
     @staticmethod
     def row_class(m: int) -> int:
-        """The row count whose settings this one gets. Stored entries always go by `bucket`."""
+        """The row count whose settings this one gets. There are few, so that a kernel is compiled for few settings."""
         return next_power(m)
+
+    @classmethod
+    def bucket(cls, shape: Shape) -> dict[str, int]:
+        return {**shape, "m": cls.row_class(shape["m"])}
 
     def broken_rule(self, itemsize: int) -> str | None:
         """The buffer budget or alignment rule that these settings break, if any."""
@@ -72,11 +76,6 @@ class Tiles:
 T = TypeVar("T", bound=Tiles)
 Override = Callable[[int, Shape], Any]
 _declared: dict[Path, dict[str, set[str]]] = {}  # each operator's kernels, by backend
-
-
-def bucket(shape: Shape) -> dict[str, int]:
-    """Rows count by powers of two, so that a kernel is compiled for few settings whatever the row counts."""
-    return {**shape, "m": next_power(shape["m"])}
 
 
 class TileTable(Generic[T]):
@@ -100,7 +99,7 @@ class TileTable(Generic[T]):
         """The stored settings of the nearest shape, fitted to this one."""
         if self._override is not None and (tiles := self._override(itemsize, shape)) is not None:
             return tiles
-        return self._chosen(itemsize, **shape | {"m": self.kind.row_class(shape["m"])})
+        return self._chosen(itemsize, **self.kind.bucket(shape))
 
     def _choose(self, itemsize: int, **shape: int) -> T:
         return self.stored(itemsize, shape).fitted(shape, itemsize)
@@ -124,7 +123,8 @@ class TileTable(Generic[T]):
 
     def stored(self, itemsize: int, shape: Shape, *, user: bool = True) -> T:
         """The settings that a shape gets, before they are fitted to it."""
-        for_rule, shape = {**shape, "m": self.kind.row_class(shape["m"])}, bucket(shape)
+        bucket = self.kind.bucket
+        shape = bucket(shape)
 
         def distance(entry: Entry) -> float:
             sizes = [(itemsize, entry.get("itemsize", 2)), *((shape[n], s) for n, s in bucket(entry["shape"]).items())]
@@ -132,7 +132,7 @@ class TileTable(Generic[T]):
 
         found = self._entries(user_file(), shape) if user and self.built_in else []
         found = [(entry, tiles) for entry, tiles in found if distance(entry) == 0] or self._entries(self.path, shape)
-        if all(distance(entry) for entry, _ in found) and (ruled := self.kind.by_rule(for_rule)):
+        if all(distance(entry) for entry, _ in found) and (ruled := self.kind.by_rule(shape)):
             return ruled
         if not found:
             return self.kind()
@@ -151,7 +151,7 @@ class TileTable(Generic[T]):
             nonlocal written
             self._entries(path, shape)  # a file that someone has broken is theirs to mend
             for index, old in enumerate(entries):
-                if self._owns(old, path) and _place(old) == _place(entry):
+                if self._owns(old, path) and self._place(old) == self._place(entry):
                     written = old in seen or old.get("time_us", math.inf) >= entry["time_us"]
                     return [*entries[:index], old | entry if written else old, *entries[index + 1 :]]
             return [*entries, entry]
@@ -178,7 +178,7 @@ class TileTable(Generic[T]):
                     continue
                 if set(entry["shape"]) != set(shape):
                     raise ValueError(f"its shape must have the dimensions {', '.join(shape)}")
-                if any(_place(entry) == _place(other) for other, _ in found):
+                if any(self._place(entry) == self._place(other) for other, _ in found):
                     raise ValueError("an earlier entry is for the same kernel and shape; delete one of them")
                 found.append((entry, self._parsed(entry)))
             except ValueError as error:
@@ -209,10 +209,9 @@ class TileTable(Generic[T]):
             if type(value) not in map(type, known) or (type(value) is int and value < 1 and value not in known):
                 raise ValueError(f"{name} cannot be {value!r}; it takes values such as {known[0]!r}")
         tiles, itemsize = self.kind(**settings), entry.get("itemsize", 2)
-        if rule := tiles.fitted(bucket(entry["shape"]), itemsize).broken_rule(itemsize):
+        if rule := tiles.fitted(tiles.bucket(entry["shape"]), itemsize).broken_rule(itemsize):
             raise ValueError(rule)
         return tiles
 
-
-def _place(entry: Entry) -> tuple[Shape, int]:
-    return bucket({"m": 1, **entry["shape"]}), entry.get("itemsize", 2)
+    def _place(self, entry: Entry) -> tuple[Shape, int]:
+        return self.kind.bucket({"m": 1, **entry["shape"]}), entry.get("itemsize", 2)

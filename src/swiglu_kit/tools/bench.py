@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from swiglu_kit.tiles import Shape, Tiles, bucket
+from swiglu_kit.tiles import Shape, Tiles
 from swiglu_kit.tools import check, timing
 from swiglu_kit.tools.rows import Row
 from swiglu_kit.tools.trial import Trial
@@ -33,7 +33,7 @@ def total_us(parts: list[Row]) -> float | None:
 
 
 def _fitted(tiles: Tiles, itemsize: int, shape: Shape) -> Tiles:
-    return tiles.fitted(bucket(shape), itemsize)
+    return tiles.fitted(tiles.bucket(shape), itemsize)
 
 
 def published_rows(trial: Trial, pass_: str, timer: check.Timer) -> list[Row]:

@@ -12,7 +12,7 @@ import torch
 
 from swiglu_kit import tile_files
 from swiglu_kit.backends.ascend import chip, pool
-from swiglu_kit.tiles import Tiles, bucket
+from swiglu_kit.tiles import Tiles
 from swiglu_kit.tools import check
 from swiglu_kit.tools.tune_search import Search
 from swiglu_kit.tools.tune_target import Target, reason
@@ -59,7 +59,7 @@ def tune(
     table, simulated = target.table, check.simulated(target.trial)
     seen = tile_files.read_entries(path)
     current = table.stored(target.itemsize, target.shape, user=path != table.path)
-    search = Search(start or current, bucket(target.shape), target.itemsize, 0.002 if simulated else _NOISE)
+    search = Search(start or current, current.bucket(target.shape), target.itemsize, 0.002 if simulated else _NOISE)
     first, outcome = search.best, Outcome(target)
     timed = _Timed(target, search, progress)
     try:

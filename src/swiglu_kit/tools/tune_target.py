@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from swiglu_kit.backends import ascend
 from swiglu_kit.backends.ascend import simulator
 from swiglu_kit.cases import Variant
-from swiglu_kit.tiles import Shape, Tiles, TileTable, bucket
+from swiglu_kit.tiles import Shape, Tiles, TileTable
 from swiglu_kit.tools import check, timing
 from swiglu_kit.tools.trial import Trial
 
@@ -29,8 +29,10 @@ class Target:
 
     def using(self, tiles: Tiles) -> contextlib.AbstractContextManager[None]:
         """An operator may use one table at two shapes, so only this shape gets the settings."""
-        place = self.itemsize, bucket(self.shape)
-        return self.table.overridden(lambda itemsize, shape: tiles if (itemsize, bucket(shape)) == place else None)
+        place = self.itemsize, self.table.kind.bucket(self.shape)
+        return self.table.overridden(
+            lambda itemsize, shape: tiles if (itemsize, self.table.kind.bucket(shape)) == place else None
+        )
 
     def timer(self, tiles: Tiles, timeout_s: float | None = None) -> Callable[[], float]:
         """What times these settings. In the simulator it may run on another thread, beside others."""
@@ -69,9 +71,9 @@ class Target:
 
     def _read_by(self, pass_: str, variant: Variant) -> bool:
         asked: list[object] = []
-        with self.table.overridden(lambda itemsize, shape: asked.append((itemsize, bucket(shape)))):
+        with self.table.overridden(lambda itemsize, shape: asked.append((itemsize, self.table.kind.bucket(shape)))):
             _dry_run(self.trial, pass_, variant)
-        return (self.itemsize, bucket(self.shape)) in asked
+        return (self.itemsize, self.table.kind.bucket(self.shape)) in asked
 
     def fault(self, tiles: Tiles) -> str | None:
         """Why these settings must not be stored: a call that would use them misses its golden, or cannot run."""
@@ -115,7 +117,7 @@ def targets(trial: Trial) -> list[Target]:
 
     def collect(pass_: str, variant: Variant, saving: bool) -> None:
         for table, itemsize, shape in asked:
-            place = table, itemsize, tuple(bucket(shape).items())
+            place = table, itemsize, tuple(table.kind.bucket(shape).items())
             found.setdefault(place, Target(trial, pass_, variant, saving, table, shape, itemsize))
         asked.clear()
 

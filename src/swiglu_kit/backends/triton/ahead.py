@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from swiglu_kit import outputs
+from swiglu_kit.backends.triton import recording
 from swiglu_kit.backends.triton.tiles import ROW_CLASSES
 from swiglu_kit.tiles import TileTable
 
@@ -26,6 +27,7 @@ _Launcher = TypeVar("_Launcher", bound=Callable[..., None])
 
 class _State(threading.local):
     device: torch.device | None = None  # set while compiling for it
+    kernels: set[Any]
     inside = False
 
 
@@ -44,7 +46,7 @@ def _without_rows(value: Any, by_row: set[int]) -> Any:
     if not isinstance(value, Tensor):
         return value
     if id(value) in by_row:  # the strides of a transposed tensor grow with its rows
-        return value.dtype, value.shape[1:], value.stride(-1) == 1, value.data_ptr() % 16
+        return value.dtype, value.shape[1:], value.stride(-1) == 1 and (value.stride(0) % 16,), value.data_ptr() % 16
     return value.dtype, value.shape, value.stride(), value.data_ptr() % 16
 
 
@@ -60,11 +62,17 @@ def _compile(launcher: Callable[..., None], arguments: tuple[Any, ...], by_row: 
     def with_rows(rows: int) -> Any:
         return tree_map_only(Tensor, lambda tensor: _blank(tensor, rows if id(tensor) in by_row else None), arguments)
 
-    state.device = device
+    state.device, state.kernels = device, set()
     try:
-        with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
-            for rows in ROW_CLASSES:
-                launcher(*with_rows(rows))
+        with ThreadPoolExecutor() as threads:
+            with triton.AsyncCompileMode(threads):
+                for rows in ROW_CLASSES:
+                    launcher(*with_rows(rows))
+            # Triton 3.6 also builds a C launcher for each list of argument types.
+            new = [kernel.result() for kernel in state.kernels if isinstance(kernel, triton.FutureKernel)]
+            list(
+                threads.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), new)
+            )
     finally:
         state.device = None
 
@@ -77,8 +85,8 @@ def compiled_ahead(pick_by_row: Callable[..., tuple[Any, ...]]) -> Callable[[_La
 
         @functools.wraps(launcher)
         def call(*arguments: Any) -> None:
-            # Checks and searches try many shapes and settings once each.
-            if state.inside or outputs.poisoning() or TileTable.overrides:
+            # Checks and searches try many shapes and settings once each. A plan must hold the real call alone.
+            if state.inside or outputs.poisoning() or TileTable.overrides or recording.state.recorder:
                 return launcher(*arguments)
             tensors = [leaf for leaf in _leaves(pick_by_row(*arguments)) if isinstance(leaf, Tensor)]
             by_row, device = set(map(id, tensors)), tensors[0].device

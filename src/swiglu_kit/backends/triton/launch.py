@@ -39,7 +39,7 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
             return launch(kernel, grid, device, *arguments, **options)
     chained = card(device).capability >= 90
     if ahead.state.device is not None:
-        kernel.run(*arguments, chained, grid=grid, warmup=True, launch_pdl=chained, **options)
+        ahead.state.kernels.add(kernel.run(*arguments, chained, grid=grid, warmup=True, launch_pdl=chained, **options))
     else:
         compiled = kernel[grid](*arguments, chained, launch_pdl=chained, **options)
         note_launch(compiled, grid, (*arguments, chained))

@@ -15,27 +15,31 @@ from triton.backends.nvidia.driver import wrap_handle_tensordesc
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 _KEPT = 4096  # sets of addresses. A model's layers and the allocator's blocks come round again
+_SHORT_SUMS = {
+    torch.bfloat16: ("allow_bf16_reduced_precision_reduction",),
+    torch.float16: ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"),
+}
 _NO_FLAGS = contextlib.nullcontext()
 Call = Callable[[], object]
 
 
 class FP32Sums:
-    """Inside this block cuBLAS adds the parts of a split product in FP32. By default torch allows it 16 bits."""
+    """Inside this block cuBLAS sums in FP32. By default torch lets it add the parts of a split product in 16 bits."""
 
     _lock = threading.RLock()
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._flag = f"allow_{'fp16' if dtype == torch.float16 else 'bf16'}_reduced_precision_reduction"
+        self._flags = _SHORT_SUMS.get(dtype, ())
 
     def __enter__(self) -> None:
         self._lock.acquire()
-        self._allowed = getattr(torch.backends.cuda.matmul, self._flag)
-        if self._allowed:
-            setattr(torch.backends.cuda.matmul, self._flag, False)
+        self._set = [flag for flag in self._flags if getattr(torch.backends.cuda.matmul, flag)]
+        for flag in self._set:
+            setattr(torch.backends.cuda.matmul, flag, False)
 
     def __exit__(self, *_: object) -> None:
-        if self._allowed:
-            setattr(torch.backends.cuda.matmul, self._flag, True)
+        for flag in self._set:
+            setattr(torch.backends.cuda.matmul, flag, True)
         self._lock.release()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -29,7 +30,7 @@ class Recorder(TorchFunctionMode):
         self._tensors = tensors
         # A source, and the address that its offsets count from.
         self._origins = WeakIdKeyDictionary({tensor: (i, tensor.data_ptr()) for i, tensor in enumerate(tensors)})
-        self._slots: dict[int, tuple[int, int]] = {}  # by a temporary's address, its offset in the scratch and its room
+        self._rooms: list[tuple[int, int, StorageWeakRef]] = []  # where in the scratch each temporary starts and ends
         self._scratch_bytes = 0
         self._steps: list[Step] = []
         self._torch_dtype: torch.dtype | None = None
@@ -47,12 +48,15 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _place(self, temporary: Tensor) -> None:
-        """One that lies where a freed one did takes over its room."""
-        address, size = temporary.data_ptr(), -(-temporary.nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        if address not in self._slots or self._slots[address][1] < size:
-            self._slots[address] = self._scratch_bytes, size
-            self._scratch_bytes += size
-        self._origins[temporary] = len(self._tensors), address - self._slots[address][0]
+        """In the first gap between those that are still alive."""
+        self._rooms = sorted((room for room in self._rooms if not room[2].expired()), key=lambda room: room[:2])
+        start, size = 0, -(-temporary.nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        for taken, end, _ in self._rooms:
+            if start + size > taken:
+                start = max(start, end)
+        self._rooms.append((start, start + size, StorageWeakRef(temporary.untyped_storage())))
+        self._scratch_bytes = max(self._scratch_bytes, start + size)
+        self._origins[temporary] = len(self._tensors), temporary.data_ptr() - start
 
     def _locate(self, tensor: Tensor) -> tuple[int, int]:
         self._complete &= tensor in self._origins

@@ -102,8 +102,8 @@ def replayed(launcher: _Launcher) -> _Launcher:
                 seen.clear()
                 plans.clear()
                 ties.clear()
-            seen.add(key)
-            return _run(launcher, arguments)
+            _run(launcher, arguments)
+            return seen.add(key)
         recorder = _record(launcher, arguments)
         if (plan := recorder.plan()) is not None and (tie := recorder.tied):
             ties[plain] = tie

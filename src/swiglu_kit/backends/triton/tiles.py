@@ -97,6 +97,8 @@ class MatmulTiles(Tiles):
                 tiles = replace(tiles, stages=tiles.stages - 1)
             elif tiles.block_k > 64:
                 tiles = replace(tiles, block_k=tiles.block_k // 2)
+            elif self.weights * tiles.block_n > tiles.block_m:
+                tiles = replace(tiles, block_n=tiles.block_n // 2)
             else:
                 tiles = replace(tiles, block_m=tiles.block_m // 2)
         return tiles

@@ -47,12 +47,20 @@ class GatedTiles(PersistentTiles):
     def by_rule(cls, shape: Shape) -> Any:
         if shape["m"] > FINE_ROWS:
             return super().by_rule(shape)
-        ways = [(cls._us(block, shape), cls(*block.settings)) for block in _BLOCKS]
-        ways += filter(None, (cls._with_tail(block, shape) for block in _BLOCKS))
-        time_us, tiles = min(ways, key=lambda way: way[0])
+        time_us, tiles = cls._ways(shape)[0]
         if cls._cublas_us(shape) < time_us:
             return replace(tiles, cublas=True)
         return super().by_rule(shape) if shape["m"] <= 32 else tiles
+
+    def leads(self, shape: Shape, itemsize: int) -> list[Any]:
+        return [tiles for _, tiles in self._ways(shape)[:6]]
+
+    @classmethod
+    def _ways(cls, shape: Shape) -> list[tuple[float, Any]]:
+        """With their estimates, fastest first."""
+        ways = [(cls._us(block, shape), cls(*block.settings)) for block in _BLOCKS]
+        ways += filter(None, (cls._with_tail(block, shape) for block in _BLOCKS))
+        return sorted(ways, key=lambda way: way[0])
 
     @classmethod
     def for_tail(cls, shape: Shape) -> Any:
