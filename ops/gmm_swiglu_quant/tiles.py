@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from swiglu_kit.backends.ascend import chip
-from swiglu_kit.backends.ascend.tiles import QuantizingTiles
+from swiglu_kit.backends.ascend.tiles import WORKSPACE_BYTES, QuantizingTiles
 from swiglu_kit.backends.triton.tiles import MatmulTiles, TokenTiles
 from swiglu_kit.golden.quantize import BLOCK
 from swiglu_kit.tiles import Shape, Tiles, TileTable, fixed, next_power, powers, tunable
@@ -29,6 +29,7 @@ class GroupedTiles(QuantizingTiles):
 
 @dataclass(frozen=True)
 class DecodingTiles(GroupedTiles):
+    stitch: int = fixed(128, "loop iterations between barriers; fewer where their decoded weights pass 1 GiB")
     vec_nbuffer: int = tunable(4, (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16), "vector tiles per task")
     blocks: int = tunable(256, powers(64, 512), "blocks of 32 decoded at a time; their FP32 steps must fit UB")
     pairs: int = tunable(
@@ -55,9 +56,27 @@ class DecodingTiles(GroupedTiles):
         tiles, columns = super().fitted(shape, itemsize), min(shape["e"], shape["m"]) * shape["n"]
         decode_tiles = math.ceil(columns * shape["k"] / (BLOCK * self.blocks * chip.VECTOR_CORES))
         cube_tiles = math.ceil(columns / (self.l0_n * chip.CUBE_CORES))
+        tiles = replace(tiles, stitch=max(1, min(self.stitch, WORKSPACE_BYTES // tiles.workspace(shape))))
         return replace(
             tiles, vec_nbuffer=min(tiles.vec_nbuffer, decode_tiles), l1_reuse=min(tiles.l1_reuse, cube_tiles)
         )
+
+    def workspace(self, shape: Shape) -> int:
+        k, n = shape["k"], shape["n"]
+        return 2 * k * (n + self.tile_m) + 4 * self.tile_m * n  # both operands decoded, and their product
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        tiles = cls(vec_m=2, blocks=512, pairs=5120)
+        experts, count = min(shape["e"], shape["m"]), math.ceil(shape["k"] * shape["n"] / (BLOCK * tiles.blocks))
+
+        def decoding(size: int) -> float:
+            """Starting a task costs nearly two tiles, and on average half of the last wave is idle."""
+            return max(1, experts * math.ceil(count / size) / chip.VECTOR_CORES + 0.5) * (size + 1.7)
+
+        # The cubes wait for the decode, so short tasks keep up, and end soon after it.
+        reuse = max(2, tiles.fitted(shape, 2).tile_m // 128)
+        return replace(tiles, vec_nbuffer=min((1, 2, 3, 4, 5, 7, 10), key=decoding), l1_k=1024, l1_reuse=reuse)
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
         # Starting a task costs as much as a small tile does, so there is about one for each core.
