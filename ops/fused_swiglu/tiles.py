@@ -64,7 +64,7 @@ class ForwardTiles(BiasedTiles):
         # Where L1 holds several row tiles, they share each load of a weight and of a bias.
         stack = next((rows for rows in (512, 256, 192) if 4 * rows <= m and self.shares(k + 1, itemsize, rows)), 0)
         product = Product(m, stack or cube_rows(m), k, n, itemsize, weights=2, biased=stack > 0)
-        return replace(self.planned(product), cube_bias=product.biased)
+        return replace(self.planned(product.or_shorter()), cube_bias=product.biased)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class InputTiles(CubeTiles):
         m = shape["m"]
         if m > 1024 and self.shares(shape["n"], itemsize):
             return replace(self, tile_m=math.ceil(self.tile_m / self.l0_m) * self.l0_m)
-        return self.planned(Product(m, cube_rows(m), shape["n"], shape["k"], itemsize, copies=2))
+        return self.planned(Product(m, cube_rows(m), shape["n"], shape["k"], itemsize, copies=2).or_shorter())
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", ForwardTiles)

@@ -4,7 +4,8 @@ A task is one row tile of the left operand, which stays in L1 as far as it fits,
 which stream past it.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -50,19 +51,24 @@ class Product(NamedTuple):
         return min(128, 256 // self.itemsize)
 
     def plan(self, widths: Sequence[int] = COLUMNS) -> Plan:
+        return min(self._plans(widths), key=lambda pair: pair[0])[1]
+
+    def or_shorter(self) -> "Product":
+        """This product, or where that is faster one of 96 rows, which stay in L1 at a greater depth."""
+        roomy = 96 * self.depth * self.itemsize < 0.66 * chip.L1_BYTES  # any fuller, and gaps evict a part
+        options = (self, self._replace(rows=96)) if self.rows == 128 and roomy else (self,)
+        return min(options, key=lambda product: min(product._plans(COLUMNS))[0])
+
+    def _plans(self, widths: Sequence[int]) -> Iterator[tuple[float, Plan]]:
+        """Each plan with its cycles."""
+        row_tiles = ceil(self.m / self.rows)
         # Narrow tiles take longer to compile, so they serve only to fill the cores.
-        narrowest = 96 if ceil(self.m / self.rows) * self._tasks(128, 1) > 4 * chip.CUBE_CORES else 0
-        widths = [width for width in widths if width >= narrowest]
-        waves = {(width, reuse): self._waves(width, reuse) for width in widths for reuse in _REUSES}
-
-        def cycles(plan: Plan) -> float:
-            count = waves[plan.l0_n, plan.l1_reuse]
-            first = min(chip.CUBE_CORES, ceil(self.m / self.rows) * self._tasks(plan.l0_n, plan.l1_reuse))
-            finish = _FINISHED_ELEMENT * self.rows * plan.l0_n * plan.l1_reuse
-            return first * _DISPATCH + count * self._task(*plan) + finish
-
-        plans = (Plan(width, l1_k, reuse) for width in widths for l1_k in self._loads(width) for reuse in _REUSES)
-        return min(plans, key=cycles)
+        narrowest = 96 if row_tiles * self._tasks(128, 1) > 4 * chip.CUBE_CORES else 0
+        for width, reuse in itertools.product([width for width in widths if width >= narrowest], _REUSES):
+            start = _DISPATCH * min(chip.CUBE_CORES, row_tiles * self._tasks(width, reuse))
+            waves, finish = self._waves(width, reuse), _FINISHED_ELEMENT * self.rows * width * reuse
+            for l1_k in self._loads(width):
+                yield start + waves * self._task(width, l1_k, reuse) + finish, Plan(width, l1_k, reuse)
 
     def _loads(self, width: int) -> list[int]:
         """Depths that cut the product evenly, from the deepest that L1 holds to a third of that."""
@@ -80,17 +86,27 @@ class Product(NamedTuple):
         served = [ceil(most * sixteenths / 16) for sixteenths in (*range(9, 17), 16)]
         return sum(ceil(tiles * tasks / chip.CUBE_CORES) * most / tiles for tiles in served) / len(served)
 
+    def _reloaded(self, width: int, l1_k: int) -> float:
+        """Row tiles that are loaded again for each column tile, since they do not fit beside one load of it."""
+        count, stack, depth = ceil(self.depth / l1_k), self.rows // self.l0_m, min(l1_k, self.depth)
+        left, right = (side * depth * self.itemsize for side in (self.l0_m, width))
+        if self.rows * self.depth * self.itemsize + right <= chip.L1_BYTES:
+            return 0
+        evicted = stack * count - (chip.L1_BYTES - right) // left
+        if self.depth % l1_k == 0:
+            return min(stack, evicted / max(1, count - 1))
+        # A shorter last load leaves gaps. Where the next may not fit between them, PyPTO reloads at every step.
+        if left + right + max(left, right) > chip.L1_BYTES and (count, left) != (2, right):
+            return inf
+        return min(stack, (evicted + 1) / count) if count > 3 else stack
+
     def _task(self, width: int, l1_k: int, reuse: int) -> float:
         count, part = ceil(self.depth / l1_k), min(1.0, l1_k / self.depth)
         left, right = (side * self.depth * self.itemsize for side in (self.l0_m, width))
         load_left, load_right = (count * _LOAD + size * _LOADED_BYTE for size in (left, right))
         stack = self.rows // self.l0_m
-        # Loads that do not fit beside one of the right operand are made again for each column tile: of three, all.
-        room = chip.L1_BYTES - right * part
-        evicted = min(stack, (stack * count - room // (left * part)) / (count - 1)) if count > 3 else stack
-        again = evicted if stack * left > room else 0
-        # A shorter last load breaks up a nearly full L1, and PyPTO may then load an operand again for every step.
-        if again and reuse > 1 and self.depth % l1_k and (left + right + max(left, right)) * part > chip.L1_BYTES:
+        again = self._reloaded(width, l1_k) if reuse > 1 else 0
+        if again == inf:
             return inf
         loads = (stack + (reuse - 1) * again) * load_left + reuse * (load_right + self.biased * _LOAD)
         tile = max(left * _LEFT_BYTE + right * _RIGHT_BYTE, min(left, right) * _MULTIPLIED_BYTE)
