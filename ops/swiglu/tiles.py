@@ -14,14 +14,20 @@ from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power
 class RowTiles(VectorTiles):
     columns = "n"
 
-    def carried(self, shape: Shape, itemsize: int) -> Any:
+    def _count(self, shape: Shape) -> int:
+        return math.ceil(shape["m"] / self.vec_m) * math.ceil(shape["n"] / self.vec_n)
+
+    def fitted(self, shape: Shape, itemsize: int) -> Any:
         # With few rows, smaller tasks reach more of the cores.
+        tiles = super().fitted(shape, itemsize)
+        per_core = next_power(math.ceil(tiles._count(shape) / chip.VECTOR_CORES))
+        return replace(tiles, vec_nbuffer=min(self.vec_nbuffer, per_core))
+
+    def carried(self, shape: Shape, itemsize: int) -> Any:
         tiles = self.fitted(shape, itemsize)
-        count, vec_n = math.ceil(shape["m"] / tiles.vec_m) * math.ceil(shape["n"] / tiles.vec_n), tiles.vec_n
-        while count <= 8 and vec_n > 128:
-            count, vec_n = 2 * count, vec_n // 2
-        merged = min(self.vec_nbuffer, next_power(math.ceil(count / chip.VECTOR_CORES)))
-        return replace(self, vec_m=tiles.vec_m, vec_n=vec_n, vec_nbuffer=merged)
+        while tiles._count(shape) <= 8 and tiles.vec_n > 128:  # and so do smaller tiles
+            tiles = replace(tiles, vec_n=tiles.vec_n // 2)
+        return replace(self, vec_m=tiles.vec_m, vec_n=tiles.vec_n)
 
 
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", RowTiles)
