@@ -96,7 +96,7 @@ class ScaledTiles(MatmulTiles):
         block_m = min(128, max(16, 2 * next_power(shape["m"])))
         if block_m <= 32:
             return cls(block_m, 32, 256, stages=2)
-        return cls(block_m, 64, 128 if block_m == 64 else 64)
+        return cls(64, 64, 128) if block_m == 64 else cls(128, 64, 64, group=2)
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         return self
