@@ -67,8 +67,8 @@ class DecodingTiles(GroupedTiles):
 
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
-        tiles = cls(vec_m=2, blocks=512, pairs=5120)
-        experts, count = min(shape["e"], shape["m"]), math.ceil(shape["k"] * shape["n"] / (BLOCK * tiles.blocks))
+        experts, count = min(shape["e"], shape["m"]), math.ceil(shape["k"] * shape["n"] / (BLOCK * 512))
+        tiles = cls(vec_m=2, blocks=512, pairs=5120 if experts * count > 8 * chip.VECTOR_CORES else 2048)
 
         def decoding(size: int) -> float:
             """Starting a task costs nearly two tiles, and on average half of the last wave is idle."""

@@ -26,7 +26,7 @@ class RowTiles(VectorTiles):
     def carried(self, shape: Shape, itemsize: int) -> Any:
         tiles = self.fitted(shape, itemsize)
         while tiles._count(shape) <= 8 and tiles.vec_n > 128:  # and so do smaller tiles
-            tiles = replace(tiles, vec_n=tiles.vec_n // 2)
+            tiles = replace(tiles, vec_m=max(16, tiles.vec_m), vec_n=tiles.vec_n // 2)
         return replace(self, vec_m=tiles.vec_m, vec_n=tiles.vec_n)
 
 
