@@ -54,8 +54,10 @@ class FfnTiles(QuantizingTiles):
         up = Product(m, cube_rows(m), h, 2 * i, 1).plan(EVEN_COLUMNS)
         down = Product(m, cube_rows(m), i, h, 1).plan(EVEN_COLUMNS)
         tiles = cls(down_n=down.l0_n, down_k=down.l1_k, down_reuse=down.l1_reuse, **up._asdict())
-        merged = min(max(1 if m <= 64 else 2, m * i >> 19), 4)  # the activation keeps a task for each vector core
-        return replace(tiles, vec_m=2, vec_nbuffer=merged, out_m=32, out_n=256 if m > 16 else 512)
+        whole = 2 * i <= tiles.vec_n  # else PyPTO's own tasks are long already, and merging any would idle the cores
+        merged = min(max(1 if m <= 64 else 2, m * i >> 19), 8 if whole else 4)  # leaves a task for each vector core
+        tiles = replace(tiles, vec_m=2, vec_nbuffer=merged, merge_any=whole and merged > 2)
+        return replace(tiles, out_m=32, out_n=256 if m > 16 else 512)
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
         # With few rows, the time goes to each load's latency and to starting tasks: so few of both.
