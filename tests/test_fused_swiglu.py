@@ -43,6 +43,13 @@ def test_variant_b_covers_every_step_of_its_tile_ladder(target, limit):
         assert_forward_right(trial, variant="B")
 
 
+@backends("ascend")
+def test_variant_b_with_a_tile_that_64_does_not_divide(target, numbers_only):
+    trial = target.trial(CASES, {"m": 96 + 37, "k": 24, "n": 40})
+    with row_tiles_of(CASES, 96):
+        assert_forward_right(trial, variant="B")
+
+
 def test_the_halves_of_a_merged_linear_weight(target):
     trial = target.trial(CASES, sample(CASES, target))
     w13 = torch.cat([trial.arguments["w_gate"].T, trial.arguments["w_up"].T]).contiguous()

@@ -1,5 +1,7 @@
 """AT-20, tail blocks, in PyPTO: how a kernel reads a tensor whose row count is known only at run time."""
 
+import math
+
 import pypto
 from pypto import SymbolicScalar, Tensor
 
@@ -17,7 +19,8 @@ def whole_tile(tensor: Tensor, row: SymbolicScalar, rows: int) -> Tensor:
 
 def tile_ladder(tile_m: int) -> list[int]:
     """Tile heights that cover any row count exactly. Each is compiled apart, so there are few."""
-    return [tile_m] + [rows for rows in [64, 8, 1] if rows < tile_m]
+    # Each divides the one before: else `loop_unroll` runs a step past the last row.
+    return sorted({tile_m, math.gcd(tile_m, 64), math.gcd(tile_m, 8), 1}, reverse=True)
 
 
 def stored_once(tile: Tensor, rows: SymbolicScalar) -> Tensor:
