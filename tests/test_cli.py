@@ -9,6 +9,7 @@ from commands import swiglu
 from support import backends
 
 from swiglu_kit import KernelError, kernel_registry
+from swiglu_kit.backends import choose
 from swiglu_kit.backends.ascend import calculator, simulator
 from swiglu_kit.ops.swiglu import on_torch
 
@@ -98,6 +99,12 @@ def test_with_no_accelerator_and_no_simulator_torch_runs_and_says_why(target, mo
     assert "Backend torch" in result.stdout
     assert "Using the torch backend, since it needs g++" in result.stderr
     assert "it needs g++" in swiglu("check silu --backend ascend", status=2).stderr
+
+
+def test_an_accelerator_that_gets_plain_torch_is_told_why(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.warns(UserWarning, match="plain torch on cuda:7.*`cuda` extra"):
+        assert choose.__wrapped__(None, torch.device("cuda:7")) == "torch"
 
 
 def test_a_missing_triton_is_named_with_its_extra(monkeypatch):

@@ -1,4 +1,4 @@
-"""A card's code is the tested code, examples run, commands parse, and links lead somewhere."""
+"""A card's code is the tested code, a design has the shipped tiles, examples run, and links lead somewhere."""
 
 import dataclasses
 import re
@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import typer
+from support import backends
 
 from swiglu_kit import kernel_registry
 from swiglu_kit.backends.ascend.tiles import VectorTiles
-from swiglu_kit.cli import app
-from swiglu_kit.tools import cards
+from swiglu_kit.cli import app, options
+from swiglu_kit.tools import cards, check, design, design_sections
 from swiglu_kit.tools.card_use import cards_used
 
 ROOT = Path(__file__).parents[1]
@@ -126,3 +127,15 @@ def test_the_commands_parse(page):
         for line in re.findall(r"^(?:\S+=\S+ |\.venv/bin/)?swiglu (.*)", block, re.MULTILINE):
             name, *words = shlex.split(line, comments=True)
             assert commands[name].make_context(name, words).args == []
+
+
+@backends("ascend")
+@folders
+def test_a_design_has_the_shipped_tiles(target, folder):
+    text, cases = read(ROOT / "ops" / folder / "DESIGN.md"), kernel_registry.get_op(folder).cases
+    sizes, table = re.search(r"begin tiles .*? at (\S+) in bfloat16:\n\n(.*?)\n\n", text, re.DOTALL).groups()
+    trial = target.trial(cases, options.sizes(sizes, [cases]))
+    launches = [each for pass_ in cases.passes for each in check.recorded(trial, pass_, trial.ours(), compute=False)[1]]
+    assert table == design_sections._tiles(design._settings(trial, launches)), (
+        f"run swiglu design {folder} in ops/{folder}"
+    )

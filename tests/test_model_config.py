@@ -106,6 +106,6 @@ def test_the_simulators_memory_is_bounded(simulated, saved, monkeypatch):
     for command in "check", "bench", "tune":
         for sizes in ("--model", deepseek), ("--shape", "e=256,k=7168,n=4096"):
             error = swiglu(command, "gmm_swiglu_quant --backend ascend", *sizes, status=2).stderr
-            assert "e=256,m=16,k=7168,n=4096 has 7,394.3 MiB" in error and "SWIGLU_SIM_MEMORY" in error
+            assert "e=256,k=7168,n=4096 has 7,394.3 MiB" in error and "SWIGLU_SIM_MEMORY" in error
     with pytest.raises(KernelError, match=r"takes over 0\.01 GiB"):
         simulated.trial(cases_of("fused_swiglu"), {"m": 300, "k": 96, "n": 160}).check("forward")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import warnings
 from types import ModuleType
 
 import torch
@@ -30,9 +31,15 @@ def ascend_device() -> torch.device:
 
 @functools.cache
 def choose(backend: str | None, device: torch.device) -> str:
-    """The backend asked for, or else the first on the device's priority list that can run."""
+    """The backend asked for, or else the first on the device's list that can run. It warns of one that cannot."""
     if backend is None:
-        return next((name for name in _PRIORITY.get(device.type, ()) if not obstacle(name, device)), "torch")
+        for name in () if device.type == "cuda" and torch.version.hip else _PRIORITY.get(device.type, ()):
+            if not (reason := obstacle(name, device)):
+                return name
+            warnings.warn(
+                f"swiglu-kit has only plain torch on {device}: {name!r} cannot run, as {reason}", stacklevel=1
+            )
+        return "torch"
     if reason := obstacle(backend, device):
         raise BackendUnavailableError(f"backend {backend!r} cannot run: {reason}")
     return backend

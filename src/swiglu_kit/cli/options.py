@@ -173,7 +173,7 @@ def _affordable(cases: Cases, shape: Shape, backend: str, device: torch.device) 
     """Widths that are large for the simulator are refused or announced before their tensors are made."""
     if (backend, device.type) == ("ascend", "cpu"):
         size = cases.work({**shape, "m": shape.get("e", 1)}, "forward", 2).bytes  # a row for each expert
-        subject = f"{cases.name} at {shape_text(shape)}"
+        subject = f"{cases.name} at {shape_text({name: width for name, width in shape.items() if name != 'm'})}"
         advice = "--shape can cut it to one card's share of the columns or experts"
         limits.check_size(subject, size, advice)
         if size > _SLOW_BYTES:
