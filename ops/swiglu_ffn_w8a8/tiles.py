@@ -57,7 +57,8 @@ class FfnTiles(QuantizingTiles):
         whole = 2 * i <= tiles.vec_n  # else PyPTO's own tasks are long already, and merging any would idle the cores
         merged = min(max(1 if m <= 64 else 2, m * i >> 19), 8 if whole else 4)  # leaves a task for each vector core
         tiles = replace(tiles, vec_m=2, vec_nbuffer=merged, merge_any=whole and merged > 2)
-        return replace(tiles, out_m=32, out_n=256 if m > 16 else 512)
+        # One row of 32 x 256 tiles can be 40% slower where the last is ragged.
+        return replace(tiles, out_m=32, out_n=256) if m > 32 else replace(tiles, out_m=16, out_n=512)
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
         # With few rows, the time goes to each load's latency and to starting tasks: so few of both.
