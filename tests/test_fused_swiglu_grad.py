@@ -100,3 +100,13 @@ def test_sums_over_many_small_tiles(target, chunked, numbers_only, monkeypatch):
     with row_tiles_of(CASES, 16):
         assert_step_right(trial)
     assert (len(jobs) > len(numbers_only)) == chunked
+
+
+@backends("ascend")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_dw_is_summed_over_row_tiles_at_widths_with_a_ragged_last_tile(target, transposed):
+    trial = target.trial(CASES, {"m": 40, "k": 130, "n": 200})
+    if transposed:
+        trial.arguments["w_gate"] = trial.arguments["w_gate"].T.contiguous().T
+    with row_tiles_of(CASES, 16):
+        assert_step_right(trial)

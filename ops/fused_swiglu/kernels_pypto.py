@@ -146,6 +146,20 @@ def _weight_part(x: Tensor, d_out: Tensor, transposed: bool, dtype: pypto.DataTy
     return pypto.matmul(d_out if transposed else x, x if transposed else d_out, dtype, a_trans=True)
 
 
+def _whole_tiles(size: int) -> int:
+    """A sum that a loop carries is many times slower with a ragged last tile, so it is padded to whole ones."""
+    return size if size <= 128 else (size + 127) // 128 * 128
+
+
+def _padded_tile(matrix: Tensor, row: pypto.SymbolicScalar, tile_m: int) -> Tensor:
+    valid = [(matrix.shape[0] - row).min(tile_m), matrix.shape[1]]
+    return pypto.view(matrix, [tile_m, _whole_tiles(matrix.shape[1])], [row, 0], valid_shape=valid)
+
+
+def _valid(total: Tensor, dw: Tensor) -> Tensor:
+    return pypto.view(total, total.shape, [0, 0], valid_shape=[dw.shape[0], dw.shape[1]])
+
+
 def backward_weights(
     x: Tensor([DYNAMIC, ...]),
     d_gate: Tensor([DYNAMIC, ...]),
@@ -160,15 +174,16 @@ def backward_weights(
     """dw_gate = x.T @ d_gate and, with `both`, dw_up = x.T @ d_up: summed over row tiles in FP32, by AT-22."""
     pypto.set_cube_tile_shapes(*tiles.cube())
     pypto.set_vec_tile_shapes(*tiles.vector())
-    gate_total = Tensor(dw_gate.shape, pypto.DT_FP32)
-    up_total = Tensor(dw_up.shape, pypto.DT_FP32)
+    gate_total = Tensor([_whole_tiles(dw_gate.shape[0]), _whole_tiles(dw_gate.shape[1])], pypto.DT_FP32)
+    up_total = Tensor([_whole_tiles(dw_up.shape[0]), _whole_tiles(dw_up.shape[1])], pypto.DT_FP32)
+    tile = row_tile if one_tile else _padded_tile
     # Rows that fit one tile leave no sum to carry, so the cube casts its own accumulator on the way out.
     dtype = dw_gate.dtype if one_tile else pypto.DT_FP32
     for i in pypto.loop((x.shape[0] + tiles.tile_m - 1) // tiles.tile_m, name="rows", idx_name="i"):
         row = i * tiles.tile_m
-        x_tile = row_tile(x, row, tiles.tile_m)
-        gate_part = _weight_part(x_tile, row_tile(d_gate, row, tiles.tile_m), transposed[0], dtype)
-        up_part = _weight_part(x_tile, row_tile(d_up, row, tiles.tile_m), transposed[1], dtype) if both else None
+        x_tile = tile(x, row, tiles.tile_m)
+        gate_part = _weight_part(x_tile, tile(d_gate, row, tiles.tile_m), transposed[0], dtype)
+        up_part = _weight_part(x_tile, tile(d_up, row, tiles.tile_m), transposed[1], dtype) if both else None
         if one_tile:
             dw_gate[0:, 0:] = gate_part
             if both:
@@ -178,15 +193,15 @@ def backward_weights(
             if both:
                 up_total[:] = up_part
         else:
-            gate_total[:] = gate_total + gate_part
+            gate_total[:] = _valid(gate_total, dw_gate) + gate_part
             if both:
-                up_total[:] = up_total + up_part
+                up_total[:] = _valid(up_total, dw_up) + up_part
     # Not under `is_loop_end`: each branch of the loop compiles the matmuls again, for minutes if they are large.
     if not one_tile:
         for _ in pypto.loop(1, name="store", idx_name="once"):
-            dw_gate[0:, 0:] = cast(gate_total, dw_gate.dtype)
+            dw_gate[0:, 0:] = cast(pypto.view(gate_total, dw_gate.shape, [0, 0]), dw_gate.dtype)
             if both:
-                dw_up[0:, 0:] = cast(up_total, dw_up.dtype)
+                dw_up[0:, 0:] = cast(pypto.view(up_total, dw_up.shape, [0, 0]), dw_up.dtype)
 
 
 def backward_input(
