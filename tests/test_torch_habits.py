@@ -164,6 +164,24 @@ def test_compile_with_a_full_graph_and_dynamic_rows(target, cases):
             assert_same_bits(step(trial, compiled), step(trial))
 
 
+@backends("torch")
+@operators(differentiable)
+def test_only_compiled_inference_leaves_out_autograd(target, cases):
+    trial, graphs = target.trial(cases, small(cases)), []
+    torch.compiler.reset()
+    compiled = torch.compile(cases.function, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_same_bits(trial.forward(compiled), trial.forward(trial.ours()))
+    assert_same_bits(step(trial, compiled), step(trial))
+    assert ["_inference" in graph.code for graph in graphs] == [True, False]
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, arguments):
+            return cases.function(**arguments)
+
+    exported = torch.export.export(Wrapper(), (trial.arguments,)).module()
+    assert_right(trial, step(trial, lambda **arguments: exported(arguments)))
+
+
 @operators()
 def test_opcheck(target, cases):
     if target.interpreted:

@@ -26,6 +26,7 @@ def primitive(
     """
     registered = torch.library.custom_op(f"{_namespace(compute.__module__)}::{name}", compute, mutates_args=())
     registered.register_fake(allocate)
+    bare = _without_autograd(registered, compute, allocate)
     differentiable: Callable[..., Any] = registered
     if save is not None and backward is not None:
         registered.register_autograd(backward, setup_context=save)
@@ -34,7 +35,9 @@ def primitive(
     def call(*arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
             _refuse_tangents(name, arguments)
-        if torch.compiler.is_compiling() or _observed():
+        if torch.compiler.is_compiling():
+            return (registered if _may_be_differentiated(arguments) else bare)(*arguments)
+        if _observed():
             return registered(*arguments)
         needs_grad = False
         for argument in arguments:
@@ -45,6 +48,23 @@ def primitive(
         return (differentiable if needs_grad and torch.is_grad_enabled() else compute)(*arguments)
 
     return call
+
+
+def _without_autograd(registered: Any, compute: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
+    """The same operator for compiled inference, where `custom_op`'s Python wrappers would take longer than it does."""
+    name, library = f"{registered._name}_inference", registered._lib  # which a second definition replaces whole
+    library.define(name + registered._schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{library.ns}::{name}", allocate, lib=library)
+    return getattr(getattr(torch.ops, library.ns), name).default
+
+
+def _may_be_differentiated(arguments: tuple[Any, ...]) -> bool:
+    """An exported program may be trained later, and inside a transform a tensor can hide that it needs a gradient."""
+    # Not `is_exporting()`, which torch 2.11's compiler takes to be always true.
+    if torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active():
+        return True
+    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments)
 
 
 def _function(
