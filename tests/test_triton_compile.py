@@ -15,6 +15,8 @@ SHARED = (
     "linear_triton.linear",
     "linear_triton.add_splits",
     "blocks_triton.copy",
+    "mxfp8_triton.decode_tokens",
+    "mxfp8_triton.decode_weights",
     "unaligned_triton.arrange_tokens",
     "unaligned_triton.shifted_linear",
 )

@@ -101,6 +101,10 @@ class ScaledTiles(MatmulTiles):
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         return self
 
+    def takes_halves_in_turn(self) -> bool:
+        """Whether a step is one pair of scales deep, and each half of K-major weights makes a dot of its own."""
+        return self.block_k == 64 and self.block_n == 16 * self.warps
+
     def for_n_major(self) -> "ScaledTiles":
         """There a block's width is the length of each read from memory, and 32 bytes waste half of one."""
         return self if self.block_n >= 64 else replace(self, block_n=64, block_k=128)
@@ -124,6 +128,8 @@ TRITON_DECODED = TileTable(__file__, "triton", "grouped_swiglu_decoded", Decoded
 TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize_groups", TokenTiles)
 # Fixed: past this many tokens per expert, decoding the weights once beats decoding them for each block of tokens.
 DECODED_ROWS = 1024
+# Fixed: the most decoded tokens and activations that a call holds. Each chunk more ends in a part-empty wave.
+CHUNK_BYTES = 512 << 20
 
 TABLES = (ASCEND_FORWARD, ASCEND_950, TRITON_GROUPED, TRITON_DECODED, TRITON_QUANTIZE)
 # No published kernel runs on the 910B: these are the published one's vector tile, and the fused forward's cube tiles.

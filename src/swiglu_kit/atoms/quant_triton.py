@@ -1,4 +1,4 @@
-"""AT-05, per-token INT8, and AT-08, the MXFP8 decode, in Triton."""
+"""AT-05, per-token INT8, in Triton."""
 
 import triton
 import triton.language as tl
@@ -65,34 +65,3 @@ def quantize_row(
     for start in range(block, n, block):
         more = _load_row(row, stride, start + columns, (start + columns < n) & present)
         tl.store(q + start + columns, to_int8(more, own_scale), start + columns < n)
-
-
-@triton.jit
-def decode_e4m3(code: tensor, capability: constexpr) -> tensor:
-    """uint8 codes as FP32."""
-    if capability >= 89:
-        return code.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
-    else:
-        # In FP16's fields the same bits are 2^8 too small, subnormals included.
-        wide = code.to(tl.uint16)
-        value = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-        return tl.where(wide & 0x7F == 0x7F, float("nan"), value)
-
-
-@triton.jit
-def decode_e4m3_pairs(codes: tensor, capability: constexpr) -> tensor:
-    """The same for a matrix that is then transposed. Triton would first shuffle its bytes into pairs along a column."""
-    if capability >= 89:
-        even, odd = codes.reshape(codes.shape[0], codes.shape[1] // 2, 2).to(tl.uint16).split()
-        convert: constexpr = "{ .reg .b32 both; cvt.rn.f16x2.e4m3x2 both, $2; mov.b32 {$0, $1}, both; }"
-        even, odd = tl.inline_asm_elementwise(convert, "=h,=h,h", [even | odd << 8], (tl.float16, tl.float16), True, 1)
-        return tl.join(even, odd).reshape(codes.shape).to(tl.float32)
-    else:
-        return decode_e4m3(codes, capability)
-
-
-@triton.jit
-def decode_e8m0(code: tensor) -> tensor:
-    """2^(code - 127) in FP32. The top bit of the mantissa turns 0 into 2^-127, and infinity into NaN."""
-    exponent = code.to(tl.int32)
-    return (exponent << 23 | tl.where((exponent == 0) | (exponent == 255), 1 << 22, 0)).to(tl.float32, bitcast=True)

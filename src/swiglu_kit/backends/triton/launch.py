@@ -31,6 +31,11 @@ def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
 
+def even_chunks(rows: int, most: int) -> int:
+    """The height, in whole blocks, of the fewest equal chunks of about `most` rows or fewer."""
+    return cdiv(rows, 256 * cdiv(rows, max(most, 1))) * 256
+
+
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
     """On Hopper a kernel starts while the one before still runs. It gets a last argument for `await_previous`."""
     device = ahead.state.device or device
