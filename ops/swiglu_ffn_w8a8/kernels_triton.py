@@ -1,10 +1,10 @@
-"""The per-token steps of the W8A8 FFN in Triton, one token to a program. Its matmuls are `atoms.linear_triton`."""
+"""The W8A8 FFN in Triton: its per-token steps, and the first product with SwiGLU. Plain ones are `linear_triton`'s."""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from swiglu_kit.atoms.blocks_triton import await_previous
+from swiglu_kit.atoms.blocks_triton import await_previous, first_row, grouped_block, load_column, store_block
 from swiglu_kit.atoms.linear_triton import load_sums
 from swiglu_kit.atoms.quant_triton import magnitude, quantize_row, to_int8, token_scale
 from swiglu_kit.atoms.swiglu_triton import swiglu
@@ -28,14 +28,51 @@ def quantize(
 
 
 @triton.jit
-def _hidden(sums: tl.tuple, x_scale: tensor, w13_scale: tensor, columns: tensor, n: tensor, limit: tensor) -> tensor:
-    """Some columns of this program's token's SwiGLU, from its product with w13. Past the last, zero scales give 0."""
-    row, m, mask = tl.program_id(0) + tl.arange(0, 1), tl.num_programs(0), columns < n
-    gate = load_sums(sums, row, columns, m).reshape(columns.shape)
-    up = load_sums(sums, row, n + columns, m).reshape(columns.shape)
-    gate_scale = tl.load(w13_scale + columns, mask, 0.0).to(tl.float32)
-    up_scale = tl.load(w13_scale + n + columns, mask, 0.0).to(tl.float32)
+def _activated(
+    gate: tensor, up: tensor, x_scale: tensor, w13_scale: tensor, columns: tensor, n: tensor, limit: tensor
+) -> tensor:
+    """The SwiGLU of INT32 products, as [rows, columns]. Past the last column, zero scales give 0."""
+    gate_scale, up_scale = load_column(w13_scale, columns, n).T, load_column(w13_scale + n, columns, n).T
     return swiglu(gate.to(tl.float32) * x_scale * gate_scale, up.to(tl.float32) * x_scale * up_scale, "A", limit)
+
+
+@triton.jit(do_not_specialize=["m"])
+def gated_product(
+    x: tensor,
+    w13: tensor,
+    x_scale: tensor,
+    w13_scale: tensor,
+    hidden: tl.tuple,
+    m: tensor,
+    k: tensor,
+    n: tensor,
+    limit: tensor,
+    group: constexpr,
+    chained: constexpr,
+) -> None:
+    """hidden = swiglu(x @ w13 * scales) in FP32, which is half the bytes of the product. w13 is [2, n, k]."""
+    block_m: constexpr = x.block_shape[0]
+    block_k: constexpr = x.block_shape[1]
+    block_n: constexpr = w13.block_shape[1]
+    i, j = grouped_block(tl.program_id(0), tl.cdiv(m, block_m), tl.cdiv(n, block_n), group)
+    row, column = first_row(i, m, block_m), j * block_n
+    await_previous(chained)
+    both = tl.zeros((block_m, 2 * block_n), tl.int32)
+    for depth in range(0, k, block_k):
+        weights = w13.load([0, column, depth]).reshape(2 * block_n, block_k).T
+        both = tl.dot(x.load([row, depth]), weights, both, out_dtype=tl.int32)
+    gate, up = both.reshape(block_m, 2, block_n).permute(0, 2, 1).split()
+    rows, columns = row + tl.arange(0, block_m), column + tl.arange(0, block_n)
+    block = _activated(gate, up, load_column(x_scale, rows, m), w13_scale, columns, n, limit)
+    store_block(hidden, rows, columns, m, block)
+
+
+@triton.jit
+def _hidden(sums: tl.tuple, x_scale: tensor, w13_scale: tensor, columns: tensor, n: tensor, limit: tensor) -> tensor:
+    """Some columns of this program's token's SwiGLU, from its product with w13."""
+    row, m = tl.program_id(0) + tl.arange(0, 1), tl.num_programs(0)
+    gate, up = load_sums(sums, row, columns, m), load_sums(sums, row, n + columns, m)
+    return _activated(gate, up, x_scale, w13_scale, columns, n, limit).reshape(columns.shape)
 
 
 @triton.jit

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.launch import launch
-from swiglu_kit.backends.triton.layouts import padded, row_major
+from swiglu_kit.backends.triton.launch import card, cdiv, launch
+from swiglu_kit.backends.triton.layouts import describable, descriptor, padded, row_major, strided
 from swiglu_kit.backends.triton.linear import partial_sums, project
 from swiglu_kit.backends.triton.replay import replayed
 
@@ -26,6 +26,22 @@ def quantize(x: Tensor, q: Tensor, scale: Tensor) -> None:
     launch(kernels_triton.quantize, (m,), x.device, *arguments, num_warps=t.warps)
 
 
+def _gated_product(x: Tensor, w13: Tensor, x_scale: Tensor, w13_scale: Tensor, limit: float | None) -> Tensor:
+    (m, k), n = x.shape, w13.shape[1] // 2
+    t = tiles.TRITON_GATED.choose(1, m=m, k=k, n=n).within(card(x.device).shared_bytes, 1)
+    hidden = padded(x, (m, n), torch.float32)
+    launch(
+        kernels_triton.gated_product,
+        (cdiv(m, t.block_m) * cdiv(n, t.block_n),),
+        x.device,
+        *(descriptor(x, t.block_m, t.block_k), descriptor(w13.T.unflatten(0, (2, n)), 2, t.block_n, t.block_k)),
+        *(x_scale, w13_scale, strided(hidden), m, k, n, limit, t.group),
+        num_warps=t.warps,
+        num_stages=t.stages,
+    )
+    return hidden
+
+
 @replayed
 @compiled_ahead(lambda x, w13, w13_scale, w2, w2_scale, y, limit: (x, y))
 def forward(
@@ -37,10 +53,13 @@ def forward(
     x_q, x_scale = _quantized(x, m, h)
     quantize(x, x_q, x_scale)
 
-    sums = partial_sums(tiles.TRITON_UP.choose(1, m=m, k=h, n=2 * i), x_q, w13)
-    hidden, hidden_scale = _quantized(x, m, i)
-    t = tiles.TRITON_ACTIVATE.choose(4, m=m, n=i)
-    arguments = sums, x_scale, w13_scale.contiguous(), hidden, hidden.stride(0), hidden_scale, i, limit, t.block
-    launch(kernels_triton.activate, (m,), x.device, *arguments, num_warps=t.warps)
+    (hidden, hidden_scale), w13_scale = _quantized(x, m, i), w13_scale.contiguous()
+    if tiles.GatedProductTiles.suit(m, h, i) and describable(w13.T):
+        quantize(_gated_product(x_q, w13, x_scale, w13_scale, limit), hidden, hidden_scale)
+    else:
+        sums = partial_sums(tiles.TRITON_UP.choose(1, m=m, k=h, n=2 * i), x_q, w13)
+        t = tiles.TRITON_ACTIVATE.choose(4, m=m, n=i)
+        arguments = sums, x_scale, w13_scale, hidden, hidden.stride(0), hidden_scale, i, limit, t.block
+        launch(kernels_triton.activate, (m,), x.device, *arguments, num_warps=t.warps)
 
     project(tiles.TRITON_DOWN.choose(1, m=m, k=i, n=h), hidden, w2, y, scales=(hidden_scale, w2_scale))

@@ -6,7 +6,7 @@ from typing import Any
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.plan import EVEN_COLUMNS, Product
 from swiglu_kit.backends.ascend.tiles import CubeTiles, QuantizingTiles, cube_rows
-from swiglu_kit.backends.triton.tiles import LinearTiles, TokenTiles
+from swiglu_kit.backends.triton.tiles import WAVE, LinearTiles, MatmulTiles, TokenTiles, blocks, row_class
 from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunable
 
 
@@ -71,16 +71,36 @@ class FfnTiles(QuantizingTiles):
         ]
 
 
+@dataclass(frozen=True)
+class GatedProductTiles(MatmulTiles):
+    """Triton waits for each INT8 dot, so in a large product two programs take turns on a multiprocessor."""
+
+    @staticmethod
+    def suit(m: int, k: int, n: int) -> bool:
+        """With too few blocks for this depth, it is faster to split K, and SwiGLU must then wait for the splits."""
+        return blocks({"m": row_class(m), "n": n}, 64, 64) > 40 + k // 128
+
+    @classmethod
+    def by_rule(cls, shape: Shape) -> Any:
+        m, count = shape["m"], blocks(shape, 64, 64)
+        if count <= WAVE:
+            return cls(64, 32, 256) if count <= 0.75 * WAVE else cls(64, 64, 256, stages=4)
+        if count <= 2 * WAVE or -m % 128 > 0.15 * m:
+            return cls(64, 64, 128, stages=4)
+        return cls(128, 64, 128, warps=8)
+
+
 ASCEND_FORWARD = TileTable(__file__, "ascend", "forward", FfnTiles)
 ASCEND_QUANTIZE = TileTable(__file__, "ascend", "quantize_rows", QuantizingTiles)
 TRITON_QUANTIZE = TileTable(__file__, "triton", "quantize", TokenTiles)
+TRITON_GATED = TileTable(__file__, "triton", "gated_product", GatedProductTiles)
 TRITON_UP = TileTable(__file__, "triton", "up", LinearTiles)
 TRITON_ACTIVATE = TileTable(__file__, "triton", "activate", TokenTiles)
 TRITON_DOWN = TileTable(__file__, "triton", "down", LinearTiles)
 # Fixed: the matrix unit reads INT8 only K-major. Past this many tokens, a copy beats transposing each block.
 TRANSPOSED_ROWS = 1024
 
-TABLES = (ASCEND_FORWARD, ASCEND_QUANTIZE, TRITON_QUANTIZE, TRITON_UP, TRITON_ACTIVATE, TRITON_DOWN)
+TABLES = (ASCEND_FORWARD, ASCEND_QUANTIZE, TRITON_QUANTIZE, TRITON_GATED, TRITON_UP, TRITON_ACTIVATE, TRITON_DOWN)
 # Those of PyPTO's GLM-4.5 sample, as far as this kernel has them: the sample also splits the first matmul's K.
 PUBLISHED: dict[TileTable, Tiles] = {
     ASCEND_FORWARD: FfnTiles(vec_m=2, l0_n=256, l1_reuse=1, down_n=256, down_k=384, down_reuse=1, out_m=2, out_n=5120)
