@@ -1,7 +1,7 @@
 """Fused SwiGLU in Triton: the forward, and the activation's backward from saved or recomputed gate and up.
 
-The two kernels with matmuls are persistent, and reach their matrices through tensor descriptors. Weights are the left
-operand of their dots, so a block is held as [block_n, block_m]: few tokens then waste no rows of the matrix unit.
+The two kernels with matmuls are persistent, and reach their matrices through tensor descriptors. A block is held as
+[block_n, block_m], and weights are mostly the left operand: few tokens then waste no rows of the matrix unit.
 """
 
 import triton
@@ -47,7 +47,8 @@ def _project(
     block_m: constexpr = x.block_shape[0]
     block_k: constexpr = x.block_shape[1]
     columns = column + tl.arange(0, block_n)
-    if up_first is None:
+    tokens_left: constexpr = up_first is not None or (block_m >= 64 and block_n > block_m)
+    if not tokens_left:
         gate_bias, up_bias = load_column(b_gate, columns, n), load_column(b_up, columns, n)
         gate = tl.zeros((block_n, block_m), tl.float32)
         up = tl.zeros((block_n, block_m), tl.float32)
@@ -55,6 +56,14 @@ def _project(
             tokens = x.load([row, depth]).T
             gate = add_product(gate, load_weights(w_gate, depth, column, k_major), tokens, k_major, precision)
             up = add_product(up, load_weights(w_up, depth, column, k_major), tokens, k_major, precision)
+    elif up_first is None:  # a dot reads least shared memory with the wider operand on its right
+        gate = tl.zeros((block_m, block_n), tl.float32)
+        up = tl.zeros((block_m, block_n), tl.float32)
+        for depth in range(0, k, block_k):
+            tokens = x.load([row, depth])
+            gate = tl.dot(tokens, load_weights(w_gate, depth, column, k_major).T, gate, input_precision=precision)
+            up = tl.dot(tokens, load_weights(w_up, depth, column, k_major).T, up, input_precision=precision)
+        gate, up = gate.T, up.T
     else:
         both = tl.zeros((block_m, 2 * block_n), tl.float32)
         for depth in range(0, k, block_k):
@@ -62,7 +71,7 @@ def _project(
             both = tl.dot(x.load([row, depth]), weights, both, input_precision=precision)
         first, second = both.reshape(block_m, 2, block_n).permute(2, 0, 1).split()
         gate, up = tl.where(up_first != 0, second, first), tl.where(up_first != 0, first, second)
-        # Only now: in this layout a bias takes 32 registers, which the loop cannot spare.
+    if tokens_left:  # only now: in this layout a bias takes 32 registers, which the loop cannot spare
         gate_bias, up_bias = load_column(b_gate, columns, n), load_column(b_up, columns, n)
     if b_gate is not None:
         gate += gate_bias

@@ -9,7 +9,7 @@ from torch import Tensor
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
 from swiglu_kit.backends.triton.cublas import product, suits_cublas, whole_sums
-from swiglu_kit.backends.triton.launch import card, cdiv, dot_precision, launch
+from swiglu_kit.backends.triton.launch import card, cdiv, dot_precision, even_chunks, launch
 from swiglu_kit.backends.triton.layouts import (
     ALIGNMENT,
     copy,
@@ -47,7 +47,7 @@ def _project(
     x, w_gate, w_up, _, _ = operands
     (m, k), n = x.shape, w_gate.shape[1]
     weights, k_major = weight_descriptors((w_gate, w_up), t.block_k, t.block_n)
-    pair = paired(*weights) if kernel is kernels_triton.forward and t.programs == 1 and k_major else None
+    pair = paired(*weights) if kernel is kernels_triton.forward and t.programs and k_major else None
     blocks = cdiv(m, t.block_m) * cdiv(n, t.block_n)
     programs = min(blocks, t.programs * card(x.device).multiprocessors or blocks)
     launch(
@@ -77,8 +77,20 @@ def _activate(sums: list[Sums], operands: Operands, targets: _Targets, *options:
     launch(kernels_triton.activate_sums, (m * cdiv(n, block),), operands.x.device, *arguments, num_warps=warps)
 
 
+def _side_by_side(w_gate: Tensor, w_up: Tensor, k_major: bool) -> Tensor:
+    """A copy of both, as [K, 2N]."""
+    k, n = w_gate.shape
+    both = padded(w_gate, (2 * n, k)).T if k_major else padded(w_gate, (k, 2 * n))
+    copy(w_gate, both[:, :n])
+    copy(w_up, both[:, n:])
+    return both
+
+
 def _forward_fused(t: GatedTiles, operands: Operands, targets: _Targets, *options: Any) -> None:
     x, (k, n) = row_major(operands.x), operands.w_gate.shape
+    if t.wants_k_major(len(x), k) and x.itemsize == 2 and not is_transposed(operands.w_gate):
+        both = _side_by_side(operands.w_gate, operands.w_up, k_major=True)
+        operands = operands._replace(w_gate=both[:, :n], w_up=both[:, n:])
     written = [target if target is None or describable(target) else padded(target, target.shape) for target in targets]
 
     def project(own: GatedTiles, columns: slice) -> None:
@@ -164,15 +176,6 @@ def _backward_apart(
             product(x.T, d_out, dw)
 
 
-def _side_by_side(w_gate: Tensor, w_up: Tensor) -> Tensor:
-    """[K, 2N], in the weights' own order."""
-    k, n = w_gate.shape
-    both = padded(w_gate, (2 * n, k)).T if is_transposed(w_gate) else padded(w_gate, (k, 2 * n))
-    copy(w_gate, both[:, :n])
-    copy(w_up, both[:, n:])
-    return both
-
-
 def _backward_merged(
     dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gradients, y: Tensor | None, limit: float | None
 ) -> None:
@@ -182,12 +185,11 @@ def _backward_merged(
     """
     x, w_gate, w_up, _, _ = operands
     (m, k), n = x.shape, dy.shape[1]
-    # Chunks are even, in whole blocks, and deep enough to pay for adding to dw.
-    most = m if saved is not None else max(tiles.CHUNK_BYTES // (2 * n * x.itemsize), 4 * k)
-    step = cdiv(m, 256 * cdiv(m, most)) * 256
+    # Chunks are deep enough to pay for adding to dw.
+    step = even_chunks(m, m if saved is not None else max(tiles.CHUNK_BYTES // (2 * n * x.itemsize), 4 * k))
     d_both = outputs.empty(x, (min(step, m), 2 * n))
     d_out = d_both[:, :n], d_both[:, n:]
-    weights = None if gradients.x is None else _side_by_side(w_gate, w_up).T
+    weights = None if gradients.x is None else _side_by_side(w_gate, w_up, is_transposed(w_gate)).T
     dw = None if gradients.w_gate is None else outputs.empty(x, (2 * n, k), torch.float32)
     summed = gradients.b_gate is not None or gradients.b_up is not None
     sums = outputs.empty(x, (cdiv(m, step), 2, n), torch.float32) if summed else None

@@ -13,6 +13,7 @@ from swiglu_kit.tiles import Shape, tunable
 
 _BYTES_PER_US = 3e6
 _LAUNCH_US = 3.0
+_TAIL_US = 2.0  # for a second launch, beyond the first one's cost
 
 
 class _Block(NamedTuple):
@@ -25,10 +26,10 @@ class _Block(NamedTuple):
 
 _BLOCKS = (
     _Block((32, 64, 128, 4, 5, 8, 0, 1), 2.6, 2.81, 1.63),
-    _Block((64, 64, 128, 4, 4, 8, 0, 1), 3.07, 3.98, 1.95),
+    _Block((64, 64, 128, 4, 4, 8, 1, 1), 3.07, 3.98, 1.95),
     _Block((64, 64, 64, 4, 3, 8, 0, 1), 7.68, 3.8, 0.77),
-    _Block((128, 64, 64, 4, 6, 8, 0, 1), 5.31, 6.52, 2.91),
-    _Block((128, 64, 64, 4, 3, 8, 2, 2), 8.15, 6.35, 1.33),
+    _Block((128, 64, 64, 4, 6, 8, 1, 1), 5.31, 6.52, 2.91),
+    _Block((128, 64, 64, 4, 3, 8, 2, 2), 8.15, 6.35, 1.0),
     _Block((64, 128, 64, 4, 5, 8, 1, 1), 5.45, 5.98, 3.05),
     _Block((128, 128, 64, 8, 4, 32, 1, 2), 11.0, 10.24, 4.08),
 )
@@ -46,11 +47,18 @@ class GatedTiles(PersistentTiles):
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
         if shape["m"] > FINE_ROWS:
-            return super().by_rule(shape)
+            tiles = super().by_rule(shape)
+            # Where L2 holds the weights, programs that go along a row of blocks share their tokens.
+            return replace(tiles, group=1) if tiles.programs == 2 and 4 * shape["k"] * shape["n"] < 8 << 20 else tiles
         time_us, tiles = cls._ways(shape)[0]
         if cls._cublas_us(shape) < time_us:
             return replace(tiles, cublas=True)
         return super().by_rule(shape) if shape["m"] <= 32 else tiles
+
+    @classmethod
+    def wants_k_major(cls, m: int, k: int) -> bool:
+        """Whether a transposed copy of [K, N] weights pays. Only K-major ones can be paired into one wide dot."""
+        return m > FINE_ROWS and cls.row_class(m) >= 16 * k
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
         return [tiles for _, tiles in self._ways(shape)[:6]]
@@ -83,7 +91,7 @@ class GatedTiles(PersistentTiles):
         if not 0 < head < shape["n"]:
             return None
         tail = {**shape, "n": shape["n"] - head}
-        time_us = cls._us(block, {**shape, "n": head}) + min(cls._us(other, tail) for other in _BLOCKS)
+        time_us = _TAIL_US + cls._us(block, {**shape, "n": head}) + min(cls._us(other, tail) for other in _BLOCKS)
         return time_us, replace(cls(*block.settings), tail=tail["n"])
 
     @classmethod
@@ -107,6 +115,8 @@ class SavingTiles(GatedTiles):
 
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
+        if cls.wants_k_major(shape["m"], shape["k"]):  # paired, one program's three stores overlap the other's dots
+            return cls(128, 64, 64, group=16 if shape["k"] <= 1024 else 8)
         # With a short K the three stores weigh most, and programs that start in order write in order.
         tiles = super().by_rule(shape)
         return replace(tiles, programs=0, store_stages=1) if shape["k"] <= 512 and tiles.programs == 2 else tiles
