@@ -15,6 +15,7 @@ from swiglu_kit import backends, fused_swiglu, kernel_registry, swiglu_mlp
 from swiglu_kit.backends.triton import cublas, launch, layouts
 from swiglu_kit.backends.triton.tiles import MatmulTiles
 from swiglu_kit.ops.gmm_swiglu_quant import tiles as gmm_tiles
+from swiglu_kit.ops.swiglu_ffn_w8a8 import tiles as ffn_tiles
 from swiglu_kit.tools import check
 from swiglu_kit.tools.trial import Trial
 
@@ -64,6 +65,10 @@ for name in kernel_registry.names():
                     launch_all(cases)
 layouts.row_major(torch.empty(5, 7, dtype=torch.int8).T)
 # The paths that only larger or unaligned operands take.
+with gmm_tiles.TRITON_GROUPED.forced(gmm_tiles.ScaledTiles(128, 64, 64)):
+    launch_all(kernel_registry.get_op("gmm_swiglu_quant").cases)
+ffn_tiles.GatedProductTiles.suit = lambda *shape: True
+launch_all(kernel_registry.get_op("swiglu_ffn_w8a8").cases)
 gmm_tiles.DECODED_ROWS = 0
 launch_all(kernel_registry.get_op("gmm_swiglu_quant").cases)
 x, weight = torch.empty(100, 4099, dtype=torch.bfloat16), torch.empty(4099, 3073, dtype=torch.bfloat16)

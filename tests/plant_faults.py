@@ -42,7 +42,7 @@ PYPTO_FUSED, TRITON_FUSED = "ops/fused_swiglu/kernels_pypto", "ops/fused_swiglu/
 PYPTO_GMM, TRITON_GMM = "ops/gmm_swiglu_quant/kernels_pypto", "ops/gmm_swiglu_quant/kernels_triton"
 PYPTO_FFN, TRITON_FFN = "ops/swiglu_ffn_w8a8/kernels_pypto", "ops/swiglu_ffn_w8a8/kernels_triton"
 PYPTO_QUANT, TRITON_QUANT, TRITON_LINEAR = "atoms/quant_pypto", "atoms/quant_triton", "atoms/linear_triton"
-TRITON_SHIFTED, PATHS = "atoms/unaligned_triton", "test_triton_paths.py"
+TRITON_MXFP8, TRITON_SHIFTED, PATHS = "atoms/mxfp8_triton", "atoms/unaligned_triton", "test_triton_paths.py"
 SWIGLU, FUSED, GRAD = "test_swiglu.py", "test_fused_swiglu.py", "test_fused_swiglu_grad.py"
 GMM, FFN, QUANTIZE = "test_gmm_swiglu_quant.py", "test_swiglu_ffn_w8a8.py", "test_quantize.py"
 PYPTO_MLP, MLP, CODES = "ops/swiglu_mlp/kernels_pypto", "test_swiglu_mlp.py", "test_gmm_swiglu_quant_codes.py"
@@ -104,16 +104,16 @@ FAULTS = [
     Fault("no scale", f"{PYPTO_GMM}:_decode_tokens", "(x_scale, *span))", "(x_scale, *span)) * 0.0 - 6.0", GMM),
     Fault("no scale", f"{PYPTO_GMM}:_column_exponents", "block_exponents(scales)",
           "block_exponents(scales) * 0.0 - 6.0", GMM),
-    Fault("no scale", f"{TRITON_GMM}:decode_tokens", "* decode_e8m0(", "+ 0.0 * decode_e8m0(", GMM),
-    Fault("no scale", f"{TRITON_GMM}:_weights", " * scale.reshape(rows, pairs * 64)", "", GMM),
+    Fault("no scale", f"{TRITON_MXFP8}:decode_tokens", "* decode_e8m0(", "+ 0.0 * decode_e8m0(", GMM),
+    Fault("no scale", f"{TRITON_MXFP8}:scaled", " * scale.reshape(values.shape)", "", GMM),
     Fault("no BF16 rounding", f"{PYPTO_GMM}:_grouped", "pypto.DT_BF16", "pypto.DT_FP32", GMM),
 
     Fault("no sigmoid", f"{PYPTO_FFN}:forward", 'swiglu(gate, up, "A", limit)', "gate * up", FFN),
-    Fault("no sigmoid", f"{TRITON_FFN}:_hidden", 'swiglu(gate.to(tl.float32) * x_scale * gate_scale, '
+    Fault("no sigmoid", f"{TRITON_FFN}:_activated", 'swiglu(gate.to(tl.float32) * x_scale * gate_scale, '
           'up.to(tl.float32) * x_scale * up_scale, "A", limit)',
           "gate.to(tl.float32) * x_scale * gate_scale * up.to(tl.float32) * x_scale * up_scale", FFN),
     Fault(SWAP, f"{PYPTO_FFN}:forward", "swiglu(gate, up", "swiglu(up, gate", FFN),
-    Fault(SWAP, f"{TRITON_FFN}:_hidden", "    return swiglu(",
+    Fault(SWAP, f"{TRITON_FFN}:_activated", "    return swiglu(",
           "    gate, gate_scale, up, up_scale = up, up_scale, gate, gate_scale\n    return swiglu(", FFN),
     Fault("no tail", f"{PYPTO_FFN}:forward", "loop(0, x.shape[0],", "loop(0, x.shape[0] // tile_m * tile_m,", FFN),
     Fault("no tail", f"{TRITON_LINEAR}:linear", "start + share, k)", "start + share, k - k % block_k)", FFN),
@@ -121,7 +121,7 @@ FAULTS = [
     Fault("no tail", f"{TRITON_QUANT}:quantize_row", "range(block, n, block)", "range(block, 0, block)", QUANTIZE),
     Fault("no scale", f"{PYPTO_QUANT}:dequantize", " * row_scale", "", FFN),
     Fault("no scale", f"{PYPTO_QUANT}:dequantize", " * fp32(column_scale)", "", FFN),
-    Fault("no scale", f"{TRITON_FFN}:_hidden", "w13_scale + n + columns", "w13_scale + columns", FFN),
+    Fault("no scale", f"{TRITON_FFN}:_activated", "w13_scale + n,", "w13_scale,", FFN),
     Fault("no scale", f"{TRITON_LINEAR}:_finished", " * load_column(x_scale, rows, m)", "", FFN),
 
     Fault("truncation", f"{PYPTO_QUANT}:quantize", "CAST_RINT", "CAST_TRUNC", QUANTIZE),
@@ -154,7 +154,7 @@ FAULTS = [
     Fault("no bias", f"{TRITON_FUSED}:backward_recomputed", "b_gate, b_up, row", "None, b_up, row", GRAD),
     Fault("no bias", f"{TRITON_LINEAR}:_finished", "+= load_block(add", "+= 0.0 * load_block(add", MLP),
     Fault("no scale", f"{TRITON_LINEAR}:_finished", " * load_column(weight_scale, columns, n).T", "", FFN),
-    Fault("no scale", f"{TRITON_FFN}:_hidden", "x_scale * up_scale", "up_scale", FFN),
+    Fault("no scale", f"{TRITON_FFN}:_activated", "x_scale * up_scale", "up_scale", FFN),
     *(
         Fault("no tail", place, f"(0, {rows}.shape[0],", f"(0, {rows}.shape[0] // tiles.tile_m * tiles.tile_m,", tests)
         for place, rows, tests in [
@@ -179,7 +179,7 @@ FAULTS = [
     Fault("no tail", f"{TRITON_FUSED}:backward_saved", "dy, rows, columns, m", "dy, rows, columns, m - m % 2", GRAD),
     Fault("no tail", f"{TRITON_FUSED}:add_sums", "range(0, count,", "range(0, count - count % block_m,", GRAD),
     Fault("no tail", f"{TRITON_LINEAR}:load_sums", "range(1, sums.splits)", "range(1, sums.splits - 1)", PATHS),
-    Fault("no tail", f"{TRITON_GMM}:decode_tokens", "block * 32 < k", "block * 32 < k - k % 128", GMM),
+    Fault("no tail", f"{TRITON_MXFP8}:decode_tokens", "block * 32 < k", "block * 32 < k - k % 128", GMM),
     *(
         Fault(SUM, f"{PYPTO_FUSED}:{kernel}", "swiglu(gate,", "swiglu(fp32(cast(gate, pypto.DT_BF16)),", FUSED)
         for kernel in ("forward", "forward_b")
@@ -197,6 +197,12 @@ FAULTS = [
     Fault(SUM, f"{TRITON_GMM}:grouped_swiglu", "tokens, both)", f"tokens, both{IN_BF16})", GMM),
 
     Fault(SUM, f"{TRITON_GMM}:grouped_swiglu", "weights.T, both)", f"weights.T, both{IN_BF16})", PATHS),
+    Fault(SUM, f"{TRITON_GMM}:_add_half", "tokens, total)", f"tokens, total{IN_BF16})", PATHS),
+    Fault("stale scales", f"{TRITON_GMM}:_products_in_turn", "depth // 64 + 1,", "depth // 64,", PATHS),
+    Fault(SWAP, f"{TRITON_GMM}:_products_in_turn", "return gate, up", "return up, gate", PATHS),
+    Fault("no offset", f"{TRITON_GMM}:_group_ends", "ends - first", "tl.minimum(ends, m)", PATHS),
+    Fault(SWAP, f"{TRITON_FFN}:gated_product", "gate, up = both", "up, gate = both", PATHS),
+    Fault("no tail", f"{TRITON_FFN}:gated_product", "range(0, k, ", "range(0, k - k % block_k, ", PATHS),
     Fault(SUM, f"{TRITON_SHIFTED}:shifted_linear", "tokens, block,", f"tokens, block{IN_BF16},", PATHS),
     Fault(SWAP, f"{TRITON_FUSED}:activate_sums", "swiglu(gate, up", "swiglu(up, gate", PATHS),
     Fault("no sigmoid", f"{TRITON_FUSED}:activate_sums", "swiglu(gate, up, variant, limit)", "gate * up", PATHS),

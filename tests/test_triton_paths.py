@@ -4,13 +4,14 @@ import math
 
 import pytest
 import torch
-from support import assert_right, backends, cases_of, step, with_biases
+from support import assert_right, assert_same_bits, backends, cases_of, guarded_outputs, step, with_biases
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.tiles import LinearTiles
 from swiglu_kit.backends.triton.waves import GatedTiles
 from swiglu_kit.ops.fused_swiglu import tiles as fused_tiles
 from swiglu_kit.ops.gmm_swiglu_quant import tiles as gmm_tiles
+from swiglu_kit.ops.swiglu_ffn_w8a8 import tiles as ffn_tiles
 from swiglu_kit.tools.sweep_points import Point
 
 on_triton = backends("triton")
@@ -89,13 +90,23 @@ def test_a_deep_product_is_split_and_then_scaled(target, in_place):
 
 @on_triton
 @in_both_orders
-@pytest.mark.parametrize("way", [{"tail": 72}, {"cublas": True}], ids=["tail", "cuBLAS"])
+@pytest.mark.parametrize("way", [{"tail": 72}, {"cublas": True}, {"block_n": 128}], ids=["tail", "cuBLAS", "wide"])
 def test_each_way_to_the_fused_forward(target, layout, way):
     trial = laid_out(target, "fused_swiglu", {"m": 70, "k": 72, "n": 200}, layout)
     trial.arguments["limit"] = 2.0
-    tiles = GatedTiles(64, 64, programs=1, **way)
+    tiles = GatedTiles(64, programs=1, **way)
     with fused_tiles.TRITON_FORWARD.forced(tiles), fused_tiles.TRITON_FORWARD_SAVING.forced(tiles):
         assert_right(trial)
+
+
+@on_triton
+def test_many_rows_get_a_k_major_copy_of_their_weights(target, monkeypatch):
+    trial = laid_out(target, "fused_swiglu", {"m": 70, "k": 72, "n": 200}, "[K, N]")
+    monkeypatch.setattr(GatedTiles, "wants_k_major", lambda *_: True)
+    with guarded_outputs() as allocated:
+        assert_right(trial, {"forward": trial.forward(trial.ours())})
+    assert (400, 128) in allocated
+    assert_right(trial, step(trial))
 
 
 @on_triton
@@ -103,6 +114,39 @@ def test_each_way_to_the_fused_forward(target, layout, way):
 def test_experts_with_many_tokens_decode_their_weights_once(target, monkeypatch, layout):
     monkeypatch.setattr(gmm_tiles, "DECODED_ROWS", 0)
     assert_right(laid_out(target, "gmm_swiglu_quant", {"e": 2, "m": 7, "k": 192, "n": 144}, layout))
+
+
+@on_triton
+def test_tall_blocks_take_gate_and_up_in_turn(target):
+    trial = laid_out(target, "gmm_swiglu_quant", {"e": 2, "m": 40, "k": 192, "n": 144}, "weight.T")
+    tiles = gmm_tiles.ScaledTiles(32, 64, 64)
+    assert tiles.takes_halves_in_turn() and gmm_tiles.TRITON_GROUPED.choose(1, m=99, k=64, n=64).takes_halves_in_turn()
+    with gmm_tiles.TRITON_GROUPED.forced(tiles):
+        assert_right(trial)
+
+
+@on_triton
+@pytest.mark.parametrize(("kind", "groups"), [("counts", [200, 0, 313, 3]), ("cumsum", [256, 256, 300, 301])])
+def test_rows_go_in_chunks_wherever_groups_end(target, monkeypatch, kind, groups):
+    trial = laid_out(target, "gmm_swiglu_quant", {"e": 4, "m": 520, "k": 64, "n": 32}, "weight.T")
+    trial.arguments |= {"group_list": groups, "group_list_type": kind}
+    monkeypatch.setattr(gmm_tiles, "CHUNK_BYTES", 1)
+    with guarded_outputs() as allocated:
+        chunked = trial.forward(trial.ours())
+    assert (256, 64) in allocated and (520, 64) not in allocated
+    assert_right(trial, {"forward": chunked})
+
+
+@on_triton
+@pytest.mark.parametrize("limit", [None, 1.5])
+def test_many_tokens_apply_swiglu_inside_the_int8_product(target, monkeypatch, limit):
+    trial = laid_out(target, "swiglu_ffn_w8a8", {"m": 70, "h": 272, "i": 75}, "weight.T")
+    trial.arguments["limit"] = limit
+    apart = trial.forward(trial.ours())
+    monkeypatch.setattr(ffn_tiles.GatedProductTiles, "suit", lambda *shape: True)
+    with ffn_tiles.TRITON_GATED.forced(ffn_tiles.GatedProductTiles(64, 64, 128)):
+        assert_right(trial)
+        assert_same_bits(trial.forward(trial.ours()), apart)
 
 
 @pytest.mark.parametrize("shared_kib", [99, 163, 227])

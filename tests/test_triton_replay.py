@@ -170,7 +170,7 @@ def test_a_new_thread_and_a_cuda_graph_replay_too(accelerator, replays, cases):
 def test_weights_that_lie_at_other_distances_get_plans_of_their_own(accelerator, replays):
     trial = accelerator.trial(cases_of("fused_swiglu"), {"m": 4096, "k": 1024, "n": 2048})
     room = torch.randn(4, 2048, 1024, device=accelerator.device).bfloat16().mT / 32
-    for gate, up in [(0, 1), (0, 2), (3, 1), (2, 3)] * CALLS:
+    for gate, up in [(0, 1), (0, 2), (3, 1), (2, 3), (1, 1)] * CALLS:
         trial.arguments |= {"w_gate": room[gate], "w_up": room[up]}
         assert_right(trial, {"forward": trial.forward(trial.ours())})
     assert replays
