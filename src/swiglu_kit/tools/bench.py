@@ -91,7 +91,7 @@ def _measured(trial: Trial, pass_: str) -> list[Row]:
     calls = [functools.partial(trial.run, pass_, function) for _, function in entrants]
     forward_limit = check.pass_limit_us(trial, "forward")
     for (entry, _), call, time_us in zip(
-        entrants, calls, timing.measure(calls, trial.device, forward_limit), strict=True
+        entrants, calls, timing.measure(calls, trial.device, check.size_us(trial, pass_)), strict=True
     ):
         entry.time_us, entry.peak_mib = time_us, timing.peak_mib(call, trial.device)
     rows = [entry for entry, _ in entrants]

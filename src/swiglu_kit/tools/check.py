@@ -43,6 +43,15 @@ def pass_limit_us(trial: Trial, pass_: str) -> float | None:
     return timing.limit_us(trial.cases.work(trial.shape, pass_, trial.dtype.itemsize), trial.backend, trial.device)
 
 
+def size_us(trial: Trial, pass_: str) -> float | None:
+    """How large a case is beside its cost in Python: the forward's limit, or a third of it for a training step.
+
+    A step has three times a forward's arithmetic, and for every entrant about ten times its Python.
+    """
+    limit_us = pass_limit_us(trial, "forward")
+    return limit_us if limit_us is None or pass_ == "forward" else limit_us / 3
+
+
 def recorded(
     trial: Trial, pass_: str, function: Callable[..., Any], compute: bool = True
 ) -> tuple[Results, list[ascend.Launch]]:
@@ -144,7 +153,7 @@ def measured_us(trial: Trial, pass_: str, function: Callable[..., Any]) -> float
     calls: list[timing.Call] = [lambda: trial.run(pass_, function)]
     if pass_ == "backward":
         calls.append(lambda: trial.start_backward(function))
-    times = timing.measure(calls, trial.device, pass_limit_us(trial, "forward"))
+    times = timing.measure(calls, trial.device, size_us(trial, pass_))
     return times[0] - sum(times[1:])
 
 

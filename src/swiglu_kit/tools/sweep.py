@@ -82,10 +82,10 @@ def _measure(row: SweepRow, trial: Trial) -> None:
     calls = [functools.partial(trial.run, row.pass_, function) for function in functions]
     if trial.backend != "torch":  # there the module is plain PyTorch, and has its rounding
         row.judged(trial.verdicts(row.pass_, calls[0]()))
-    limit_us = 0.0 if row.interface == "CUDA graph" else check.pass_limit_us(trial, "forward")
-    row.time_us, *times = timing.measure(calls, trial.device, limit_us, _ROUNDS)
+    size_us = 0.0 if row.interface == "CUDA graph" else check.size_us(trial, row.pass_)
+    row.time_us, *times = timing.measure(calls, trial.device, size_us, _ROUNDS)
     row.peer_us, row.peer = min(zip(times, peers, strict=True))
-    if limit_us and limit_us < bench.LAUNCH_BOUND_US:
+    if size_us and size_us < timing.SMALL_US:
         row.wall_us, *walls = (timing.wall_us(call, trial.device, repeats=10) for call in calls)
         row.peer_wall_us = min(walls)
 
