@@ -40,10 +40,13 @@ def test_tails(target, shape):
     assert passes(target.trial(CASES, shape))
 
 
-def test_a_hidden_row_wider_than_one_block(target):
+@pytest.mark.parametrize("k_major", [False, True])
+def test_a_hidden_row_wider_than_one_block(target, k_major):
     """Kernels hold 8192 columns at most. The largest value lies past them, and the scale must still cover it."""
     trial = target.trial(CASES, {"m": 2, "h": 32, "i": 8192 + 64})
     trial.arguments["w13_scale"][-64:] *= 16
+    if not k_major:  # on a GPU, SwiGLU then has a kernel of its own
+        trial.arguments["w13"] = trial.arguments["w13"].contiguous()
     assert passes(trial)
 
 

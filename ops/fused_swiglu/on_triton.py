@@ -63,6 +63,7 @@ def _project(
         *(k_major, dot_precision(x.dtype), t.group, t.store_stages),
         num_warps=t.warps,
         num_stages=t.stages,
+        launch_pdl=t.programs == 1 or m <= 64,
     )
 
 

@@ -38,6 +38,7 @@ def _gated_product(x: Tensor, w13: Tensor, x_scale: Tensor, w13_scale: Tensor, l
         *(x_scale, w13_scale, strided(hidden), m, k, n, limit, t.group),
         num_warps=t.warps,
         num_stages=t.stages,
+        launch_pdl=t.block_m < 128,
     )
     return hidden
 

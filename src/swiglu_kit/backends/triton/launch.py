@@ -37,16 +37,20 @@ def even_chunks(rows: int, most: int) -> int:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
-    """On Hopper a kernel starts while the one before still runs. It gets a last argument for `await_previous`."""
+    """On Hopper a kernel starts while the one before still runs. It gets a last argument for `await_previous`.
+
+    `launch_pdl=False` is for large blocks that share a multiprocessor: an early start slows them by up to a fifth.
+    """
     device = ahead.state.device or device
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):  # Triton launches on the current device
             return launch(kernel, grid, device, *arguments, **options)
     chained = card(device).capability >= 90
+    options["launch_pdl"] = chained and options.get("launch_pdl", True)
     if ahead.state.device is not None:
-        ahead.state.kernels.add(kernel.run(*arguments, chained, grid=grid, warmup=True, launch_pdl=chained, **options))
+        ahead.state.kernels.add(kernel.run(*arguments, chained, grid=grid, warmup=True, **options))
     else:
-        compiled = kernel[grid](*arguments, chained, launch_pdl=chained, **options)
+        compiled = kernel[grid](*arguments, chained, **options)
         note_launch(compiled, grid, (*arguments, chained))
 
 
