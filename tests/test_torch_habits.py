@@ -25,7 +25,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from swiglu_kit import quantize_int8
+from swiglu_kit import quantize_int8, swiglu
 
 pytestmark = pytest.mark.usefixtures("numbers_only")
 
@@ -178,8 +178,20 @@ def test_only_compiled_inference_leaves_out_autograd(target, cases):
         def forward(self, arguments):
             return cases.function(**arguments)
 
-    exported = torch.export.export(Wrapper(), (trial.arguments,)).module()
+    with torch.no_grad():
+        exported = torch.export.export(Wrapper(), (trial.arguments,)).module()
     assert_right(trial, step(trial, lambda **arguments: exported(arguments)))
+
+
+def test_compiling_keeps_the_gradient_of_an_input_written_through_a_view():
+    def function(part):
+        whole = torch.zeros(4, 8)
+        whole[:2].copy_(part)
+        return swiglu(whole, whole).sum() + part.sum()
+
+    part = torch.ones(2, 8, requires_grad=True)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(each(part), part) for each in (compiled, function)))
 
 
 @operators()

@@ -149,6 +149,14 @@ def test_many_tokens_apply_swiglu_inside_the_int8_product(target, monkeypatch, l
         assert_same_bits(trial.forward(trial.ours()), apart)
 
 
+@on_triton
+def test_a_single_hidden_column_in_padded_rows(target, monkeypatch):
+    """A view may give an axis of one element any stride, and a descriptor takes only aligned ones."""
+    monkeypatch.setattr(ffn_tiles.GatedProductTiles, "suit", lambda *shape: True)
+    monkeypatch.setattr(ffn_tiles, "TRANSPOSED_ROWS", 0)
+    assert_right(laid_out(target, "swiglu_ffn_w8a8", {"m": 3, "h": 50, "i": 1}, "weight.T"))
+
+
 @pytest.mark.parametrize("shared_kib", [99, 163, 227])
 def test_blocks_are_cut_down_evenly_for_a_smaller_card(shared_kib):
     for wanted in GatedTiles(128, 128, warps=8, stages=4), GatedTiles(16, 256, 512), LinearTiles(256, 256):

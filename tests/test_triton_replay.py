@@ -19,6 +19,8 @@ from support import (
 )
 
 from swiglu_kit import outputs, swiglu
+from swiglu_kit.ops.gmm_swiglu_quant import tiles as gmm_tiles
+from swiglu_kit.tiles import TileTable
 from swiglu_kit.tools import timing
 from swiglu_kit.tools.trial import Trial
 
@@ -81,6 +83,25 @@ def test_a_whole_training_step_is_replayed(accelerator, replays, name, shape, re
     assert len(replays) == 2
     with outputs.poisoned():
         assert_same_bits(got, step(trial, trial.ours(recompute=recompute)))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("swiglu_ffn_w8a8", {"m": 600, "h": 2560, "i": 1536}),
+        ("gmm_swiglu_quant", {"e": 4, "m": 1000, "k": 256, "n": 512}),
+        ("fused_swiglu", {"m": 9000, "k": 256, "n": 512}),
+    ],
+    ids=["gated product", "chunks of tall blocks", "K-major copy"],
+)
+def test_the_ways_for_many_rows_are_replayed(accelerator, replays, monkeypatch, name, shape):
+    monkeypatch.setattr(gmm_tiles, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(TileTable, "overrides", 1)  # else every row count up to 524,288 is rehearsed in such chunks
+    trials = [accelerator.trial(cases_of(name), shape, seed=seed) for seed in range(CALLS)]
+    for trial in trials if "e" in shape else ():
+        trial.arguments["weight"] = trial.arguments["weight"].mT.contiguous().mT
+    assert_each_call_matches_a_fresh_launch(trials)
+    assert replays
 
 
 def test_a_replay_made_in_inference_mode_works_outside_it(accelerator, replays):

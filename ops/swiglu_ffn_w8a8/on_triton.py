@@ -26,15 +26,15 @@ def quantize(x: Tensor, q: Tensor, scale: Tensor) -> None:
     launch(kernels_triton.quantize, (m,), x.device, *arguments, num_warps=t.warps)
 
 
-def _gated_product(x: Tensor, w13: Tensor, x_scale: Tensor, w13_scale: Tensor, limit: float | None) -> Tensor:
-    (m, k), n = x.shape, w13.shape[1] // 2
+def _gated_product(x: Tensor, halves: Tensor, x_scale: Tensor, w13_scale: Tensor, limit: float | None) -> Tensor:
+    m, (_, n, k) = len(x), halves.shape
     t = tiles.TRITON_GATED.choose(1, m=m, k=k, n=n).within(card(x.device).shared_bytes, 1)
     hidden = padded(x, (m, n), torch.float32)
     launch(
         kernels_triton.gated_product,
         (cdiv(m, t.block_m) * cdiv(n, t.block_n),),
         x.device,
-        *(descriptor(x, t.block_m, t.block_k), descriptor(w13.T.unflatten(0, (2, n)), 2, t.block_n, t.block_k)),
+        *(descriptor(x, t.block_m, t.block_k), descriptor(halves, 2, t.block_n, t.block_k)),
         *(x_scale, w13_scale, strided(hidden), m, k, n, limit, t.group),
         num_warps=t.warps,
         num_stages=t.stages,
@@ -55,8 +55,8 @@ def forward(
     quantize(x, x_q, x_scale)
 
     (hidden, hidden_scale), w13_scale = _quantized(x, m, i), w13_scale.contiguous()
-    if tiles.GatedProductTiles.suit(m, h, i) and describable(w13.T):
-        quantize(_gated_product(x_q, w13, x_scale, w13_scale, limit), hidden, hidden_scale)
+    if tiles.GatedProductTiles.suit(m, h, i) and describable(halves := w13.T.unflatten(0, (2, i))):
+        quantize(_gated_product(x_q, halves, x_scale, w13_scale, limit), hidden, hidden_scale)
     else:
         sums = partial_sums(tiles.TRITON_UP.choose(1, m=m, k=h, n=2 * i), x_q, w13)
         t = tiles.TRITON_ACTIVATE.choose(4, m=m, n=i)

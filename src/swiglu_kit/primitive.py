@@ -36,7 +36,7 @@ def primitive(
         if forward_ad._current_level >= 0:
             _refuse_tangents(name, arguments)
         if torch.compiler.is_compiling():
-            return (registered if _may_be_differentiated(arguments) else bare)(*arguments)
+            return (registered if _may_be_differentiated() else bare)(*arguments)
         if _observed():
             return registered(*arguments)
         needs_grad = False
@@ -59,12 +59,10 @@ def _without_autograd(registered: Any, compute: Callable[..., Any], allocate: Ca
     return getattr(getattr(torch.ops, library.ns), name).default
 
 
-def _may_be_differentiated(arguments: tuple[Any, ...]) -> bool:
-    """An exported program may be trained later, and inside a transform a tensor can hide that it needs a gradient."""
-    # Not `is_exporting()`, which torch 2.11's compiler takes to be always true.
-    if torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active():
-        return True
-    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments)
+def _may_be_differentiated() -> bool:
+    """While compiling, `requires_grad` is no guide: it goes stale when a tensor is written through a view."""
+    # An exported program may be trained later. Torch 2.11's compiler takes `is_exporting()` to be always true.
+    return torch.is_grad_enabled() or torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active()
 
 
 def _function(

@@ -12,8 +12,6 @@ from swiglu_kit.tools import check, timing
 from swiglu_kit.tools.rows import Row
 from swiglu_kit.tools.trial import Trial
 
-LAUNCH_BOUND_US = 50  # below this, a call's cost in Python is reported too
-
 
 def bench(trial: Trial, passes: Sequence[str] | None = None) -> list[Row]:
     rows = []
@@ -89,18 +87,18 @@ def _measured(trial: Trial, pass_: str) -> list[Row]:
     entrants += [(row(name, role="peer"), function) for name, function in peers_of(trial).items()]
 
     calls = [functools.partial(trial.run, pass_, function) for _, function in entrants]
-    forward_limit = check.pass_limit_us(trial, "forward")
-    for (entry, _), call, time_us in zip(
-        entrants, calls, timing.measure(calls, trial.device, check.size_us(trial, pass_)), strict=True
+    forward_limit, size_us = check.pass_limit_us(trial, "forward"), check.size_us(trial, pass_)
+    for (entry, function), call, time_us in zip(
+        entrants, calls, timing.measure(calls, trial.device, size_us), strict=True
     ):
         entry.time_us, entry.peak_mib = time_us, timing.peak_mib(call, trial.device)
+        if size_us is not None and size_us < timing.SMALL_US:
+            bare = functools.partial(function, **trial.arguments) if pass_ == "forward" else call
+            entry.wall_us = timing.wall_us(bare, trial.device)
     rows = [entry for entry, _ in entrants]
     if pass_ == "backward":
         time_us = check.measured_us(trial, pass_, trial.ours())
         rows.insert(0, row("backward", True, span="backward", role="ours", time_us=time_us))
-    elif forward_limit is not None and forward_limit < LAUNCH_BOUND_US:
-        for entry, function in entrants:
-            entry.wall_us = timing.wall_us(functools.partial(function, **trial.arguments), trial.device)
     if forward_limit is not None:
         limit_us = forward_limit + (check.pass_limit_us(trial, pass_) or 0 if pass_ == "backward" else 0)
         rows.append(row("limit", role="limit", time_us=limit_us, timing=None))

@@ -46,7 +46,7 @@ class Target:
         with self.using(tiles):
             if self.saving:
                 call = functools.partial(trial.start_backward, function)
-                return timing.measure([call], trial.device, check.pass_limit_us(trial, "forward"))[0]
+                return timing.measure([call], trial.device, check.size_us(trial, "backward"))[0]
             return check.measured_us(trial, self.pass_, function)
 
     def _launches(self, tiles: Tiles, pass_: str, variant: Variant) -> list[ascend.Launch]:

@@ -39,7 +39,7 @@ def even_chunks(rows: int, most: int) -> int:
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **options: Any) -> None:
     """On Hopper a kernel starts while the one before still runs. It gets a last argument for `await_previous`.
 
-    `launch_pdl=False` is for large blocks that share a multiprocessor: an early start slows them by up to a fifth.
+    `launch_pdl=False` is for products of many tokens: an early start slows those that share a multiprocessor.
     """
     device = ahead.state.device or device
     if device.type == "cuda" and device.index != torch.cuda.current_device():
