@@ -6,6 +6,8 @@ import importlib.util
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -125,6 +127,15 @@ def test_ctrl_c_during_the_build(cache, tmp_path, monkeypatch):
         signal.signal(signal.SIGUSR1, previous)
     assert_gone(*(tmp_path / "cmake.pids").read_text().split())
     assert not kept(cache)
+
+
+def test_a_caller_killed_during_the_build_leaves_no_compiler(cache, tmp_path):
+    cmake = tmp_path / "cmake"
+    cmake.write_text('#!/bin/sh\nsleep 600 &\necho $$ $! > "$0.pids"\nkill -KILL $PPID\nwait\n')
+    cmake.chmod(0o755)
+    build = f"from {calculator.__package__} import calculator as c; c._cmake = lambda: {str(cmake)!r}; c.library()"
+    assert subprocess.run([sys.executable, "-c", build]).returncode == -signal.SIGKILL
+    assert_gone(*(tmp_path / "cmake.pids").read_text().split())
 
 
 @pytest.mark.parametrize("size", [0, 100], ids=["empty", "cut short"])

@@ -1,13 +1,11 @@
 """Builds the arithmetic library of PyPTO's interpreter, which ships as source, once per torch and PyPTO version."""
 
-import contextlib
 import hashlib
 import importlib.metadata
 import importlib.util
 import os
 import platform
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -22,6 +20,8 @@ from swiglu_kit.errors import BackendUnavailableError
 
 PYPTO_VERSION = "0.2.0"
 _LIBRARY = "libtile_fwk_calculator.so"
+# Runs a command, and kills its process group when the input closes: as it does at Ctrl-C, or if the caller is killed.
+_TETHERED = 'exec 3<&0; (read _ <&3; kill -KILL 0) 2>&- & exec "$@" </dev/null'
 
 
 def pypto_folder() -> Path:
@@ -107,18 +107,16 @@ def _compile(scratch: Path) -> Path:
     configure = ["-S", source, "-B", build, *(f"-D{name}={value}" for name, value in settings.items())]
     for step in configure, ["--build", build, "-j2"], ["--install", build]:
         with subprocess.Popen(
-            [str(_cmake()), *step],
+            ["/bin/sh", "-c", _TETHERED, "sh", str(_cmake()), *step],
+            stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             env=os.environ | {"TMPDIR": str(scratch)},
             start_new_session=True,
         ) as process:
-            try:
-                errors = process.communicate()[1].decode(errors="replace")
-            except BaseException:  # Ctrl-C must end cmake's compilers too
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                raise
+            assert process.stderr is not None
+            errors = process.stderr.read().decode(errors="replace")
+            process.wait()
         if process.returncode:
             raise BackendUnavailableError(
                 f"building the simulator's calculator failed in {scratch.parent} (SWIGLU_CACHE_DIR):\n{errors[-2000:]}"
