@@ -7,6 +7,7 @@ which stream past it.
 import itertools
 from collections.abc import Iterator, Sequence
 from math import ceil, inf
+from statistics import fmean
 from typing import NamedTuple
 
 from swiglu_kit.backends.ascend import chip
@@ -16,8 +17,11 @@ _LOAD, _LOADED_BYTE = 1400, 1 / 96  # from memory to L1
 _LEFT_BYTE, _RIGHT_BYTE = 1 / 185, 1 / 112  # from L1 to L0
 _MULTIPLIED_BYTE = 1 / 61  # of a matmul's smaller operand
 _TASK = 9000  # the scheduler's delay, and the last store
+_BIASED_TASK = 3000  # more, where the cube loads the bias
 _DISPATCH = 300  # of each task in the first wave
-_FINISHED_ELEMENT = 0.2  # the vector work on the last wave's results, which nothing overlaps
+_FINISHED_ELEMENT = (
+    0.2  # the vector work on the last wave's results, which nothing overlaps; half if the cube adds the bias
+)
 
 COLUMNS = (128, 96, 64, 48, 32)
 EVEN_COLUMNS = (128, 64, 32)  # those that never straddle two vector tiles
@@ -66,9 +70,13 @@ class Product(NamedTuple):
         narrowest = 96 if row_tiles * self._tasks(128, 1) > 4 * chip.CUBE_CORES else 0
         for width, reuse in itertools.product([width for width in widths if width >= narrowest], _REUSES):
             start = _DISPATCH * min(chip.CUBE_CORES, row_tiles * self._tasks(width, reuse))
-            waves, finish = self._waves(width, reuse), _FINISHED_ELEMENT * self.rows * width * reuse
+            finish = _FINISHED_ELEMENT * self.rows * width * reuse / (1 + self.biased)
+            # A row tile's last task may be short, and the core that ran it takes the next one sooner.
+            mean = self.copies * self.weights * ceil(self.columns / width) / self._tasks(width, reuse)
+            waves = self._waves(width, reuse)
             for l1_k in self._loads(width):
-                yield start + waves * self._task(width, l1_k, reuse) + finish, Plan(width, l1_k, reuse)
+                work = max(self._task(width, l1_k, reuse), waves * self._task(width, l1_k, mean))
+                yield start + work + finish, Plan(width, l1_k, reuse)
 
     def _loads(self, width: int) -> list[int]:
         """Depths that cut the product evenly, from the deepest that L1 holds to a third of that."""
@@ -81,10 +89,14 @@ class Product(NamedTuple):
         return self.copies * ceil(self.weights * ceil(self.columns / width) / reuse)
 
     def _waves(self, width: int, reuse: int) -> float:
-        """Rounds of tasks on the cube cores. The settings serve every row count from half of m up, and m most often."""
+        """Rounds of tasks on the cube cores, scaled to m. The settings serve every row count from half of m up.
+
+        m itself comes most often, and the count that just passes a wave must not fall far behind.
+        """
         tasks, most = self._tasks(width, reuse), ceil(self.m / self.rows)
-        served = [ceil(most * sixteenths / 16) for sixteenths in (*range(9, 17), 16)]
-        return sum(ceil(tiles * tasks / chip.CUBE_CORES) * most / tiles for tiles in served) / len(served)
+        served = range(self.m // 2 // self.rows + 1, most + 1)[: 4 * chip.CUBE_CORES]  # the rest repeat these
+        waves = [ceil(tiles * tasks / chip.CUBE_CORES) * most / tiles for tiles in (*served, most)]
+        return 0.8 * fmean(waves) + 0.1 * max(waves) + 0.1 * waves[-1]
 
     def _reloaded(self, width: int, l1_k: int) -> float:
         """Row tiles that are loaded again for each column tile, since they do not fit beside one load of it."""
@@ -100,7 +112,7 @@ class Product(NamedTuple):
             return inf
         return min(stack, (evicted + 1) / count) if count > 3 else stack
 
-    def _task(self, width: int, l1_k: int, reuse: int) -> float:
+    def _task(self, width: int, l1_k: int, reuse: float) -> float:
         count, part = ceil(self.depth / l1_k), min(1.0, l1_k / self.depth)
         left, right = (side * self.depth * self.itemsize for side in (self.l0_m, width))
         load_left, load_right = (count * _LOAD + size * _LOADED_BYTE for size in (left, right))
@@ -113,4 +125,4 @@ class Product(NamedTuple):
         # The model moves a row tile to L0 for all of its matmuls before it starts the first.
         start = load_left + max(load_right * part, reuse * left * _LEFT_BYTE * (1 - again / stack))
         work = reuse * stack * max(right * _RIGHT_BYTE, min(left, right) * _MULTIPLIED_BYTE)
-        return _TASK + max(loads + tile * part, start + work)
+        return _TASK + self.biased * _BIASED_TASK + max(loads + tile * part, start + work)
