@@ -8,7 +8,7 @@ import torch
 from support import CPU, assert_right, backends, cases_of
 
 from swiglu_kit.backends import ascend
-from swiglu_kit.backends.ascend import simulator
+from swiglu_kit.backends.ascend import chip, simulator
 from swiglu_kit.backends.ascend.plan import Plan, Product
 from swiglu_kit.ops.fused_swiglu import tiles
 from swiglu_kit.tools import bench, check
@@ -40,6 +40,10 @@ def launched(shape, without=()):
     return launches[0]
 
 
+def tasks_of(launch, unit, **changes):
+    return sum(task.unit == unit for task in simulator.timeline(replace(launch, arguments=launch.arguments | changes)))
+
+
 @backends("ascend")
 def test_a_short_last_load_does_not_make_the_compiler_thrash(target):
     # Loads of 1024, 1024 and 768 take four times as long, once a task has several tiles.
@@ -54,8 +58,7 @@ def test_a_short_last_load_does_not_make_the_compiler_thrash(target):
 def test_a_forward_with_no_bias_has_the_same_cube_tasks(target):
     launches = [launched({"m": 1024, "k": 128, "n": 512}, without) for without in ((), ("b_gate", "b_up"))]
     assert launches[0].tiles.cube_bias and launches[0].tiles.tile_m > 128
-    biased, plain = (sum(task.unit == "cube" for task in simulator.timeline(launch)) for launch in launches)
-    assert biased == plain
+    assert tasks_of(launches[0], "cube") == tasks_of(launches[1], "cube")
 
 
 @backends("ascend")
@@ -82,3 +85,48 @@ def test_the_published_settings_are_not_charged_for_absent_rows(target):
 @pytest.mark.parametrize(("k", "n"), [(1270, 40), (40, 1270)], ids=["forward", "dx"])
 def test_loads_whose_depth_is_no_power_of_two(target, numbers_only, k, n):
     assert_right(Trial(cases_of("fused_swiglu"), {"m": 131, "k": k, "n": n}, "ascend", target.device, torch.bfloat16))
+
+
+@backends("ascend")
+@pytest.mark.parametrize(("pass_", "m", "n"), [("forward", 128, 1152), ("forward", 76, 281), ("backward", 19, 523)])
+def test_a_tiny_case_is_no_slower_than_with_the_published_settings(target, pass_, m, n):
+    trial = Trial(cases_of("silu"), {"m": m, "n": n}, "ascend", CPU, torch.bfloat16)
+    with check.Timer() as timer:
+        published = bench.published_rows(trial, pass_, timer)
+    _, [launch] = check.recorded(trial, pass_, trial.ours(), compute=False)
+    assert simulator.time_us(launch) <= bench.total_us(published)
+
+
+def test_rows_that_just_pass_a_wave_get_shorter_tasks():
+    # Two tasks of 14 tiles for each of 40 row tiles would leave 16 cores idle in the fourth wave.
+    assert tiles.ASCEND_FORWARD.choose(2, m=5120, k=1000, n=1790).l1_reuse == 10
+
+
+def test_a_barrier_comes_after_whole_waves():
+    assert tiles.ASCEND_FORWARD.choose(2, m=17130, k=2368, n=640).stitch % chip.CUBE_CORES == 0
+    assert tiles.ASCEND_FORWARD.choose(2, m=16384, k=2368, n=640).stitch == 128  # which needs none
+
+
+@backends("ascend")
+def test_forced_settings_stay_as_they_are_with_no_bias(target):
+    forced = tiles.PUBLISHED[tiles.ASCEND_FORWARD]
+    with tiles.ASCEND_FORWARD.forced(forced):
+        assert launched({"m": 1024, "k": 128, "n": 512}, without=("b_gate", "b_up")).tiles is forced
+
+
+@backends("ascend")
+@pytest.mark.parametrize("without", [(), ("b_gate", "b_up")], ids=["biased", "plain"])
+def test_saving_clamping_and_variant_b_add_no_tasks(target, without):
+    launch = launched({"m": 188, "k": 512, "n": 1024}, without)
+    saving = {"save": True, "saved_gate": launch.tensors["y"].clone(), "saved_up": launch.tensors["y"].clone()}
+    for changes in saving, saving | {"limit": 7.0}:
+        assert tasks_of(launch, "vector", **changes) <= tasks_of(launch, "vector")
+    assert tasks_of(launch, "cube", variant="B") == tasks_of(launch, "cube")
+
+
+@backends("ascend")
+def test_the_down_projection_keeps_its_tasks_with_a_limit(target):
+    trial = Trial(cases_of("swiglu_mlp"), {"m": 16, "h": 256, "i": 256}, "ascend", CPU, torch.bfloat16)
+    _, [launch] = check.recorded(trial, "forward", trial.ours(), compute=False)
+    settings = replace(launch.tiles, l0_n=128, l1_reuse=4, down_n=64, down_reuse=1)
+    assert [tasks_of(launch, "cube", tiles=settings, limit=limit) for limit in (None, 7.0)] == [1 + 4, 1 + 4]

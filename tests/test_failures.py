@@ -79,11 +79,14 @@ def test_a_loop_that_stops_before_the_tail(target, tmp_path):
     assert all(part in table for part in ("rows 512-519", "only in the tail tile", "never written", "worst: y[512, 0]"))
 
 
+VECTOR_TILES = 'set_vector_tiles(tiles, crowded=variant == "B" or limit is not None)'
+
+
 @backends("ascend")
 @pytest.mark.parametrize(
     ("old", "new", "buffer", "size"),
     [
-        ("*tiles.vector(crowded=save or limit is not None)", "128, 512", "UB", 192),
+        (VECTOR_TILES, "pypto.set_vec_tile_shapes(128, 512)", "UB", 192),
         ("*tiles.cube()", "[128, 128], [128, 4096], [128, 128]", "L1", 512),
         ("*tiles.cube()", "[16, 16], [512, 512], [128, 128]", "L0B", 64),
     ],

@@ -1,4 +1,4 @@
-"""Fused SwiGLU in PyPTO: the forward in both variants, and the three kernels of the backward.
+"""Fused SwiGLU in PyPTO: the forward, and the three kernels of the backward.
 
 x is [M, K] with M known at run time, weights are [K, N], biases [1, N], and the rest [M, N]. All have one dtype.
 """
@@ -6,7 +6,7 @@ x is [M, K] with M known at run time, weights are [K, N], biases [1, N], and the
 import pypto
 from pypto import DYNAMIC, Tensor
 
-from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, tile_ladder, whole_tile
+from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, set_vector_tiles
 from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu, swiglu_backward
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 
@@ -15,11 +15,16 @@ from .tiles import BiasedTiles
 _PARTIALS = 256  # partial sums added at a time
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, tiles: BiasedTiles, transposed: bool = False) -> Tensor:
-    """x @ weight + bias in FP32, with a [1, N] bias from `ready_bias`."""
+def project(
+    x: Tensor, weight: Tensor, bias: Tensor | None, tiles: BiasedTiles, transposed: bool = False, shared: bool = False
+) -> Tensor:
+    """x @ weight + bias in FP32, with a [1, N] bias from `ready_bias`. A `shared` result has several readers."""
     extras = {"bias_tensor": bias} if bias is not None and tiles.cube_bias else None
     product = pypto.matmul(x, weight, pypto.DT_FP32, b_trans=transposed, extend_params=extras)
-    return product if bias is None or tiles.cube_bias else product + fp32(bias)
+    if bias is not None and not tiles.cube_bias:
+        return product + fp32(bias)
+    # Readers that share no vector step get a task each, and each loads the product.
+    return product * 1.0 if shared else product
 
 
 def ready_bias(bias: Tensor, tiles: BiasedTiles) -> Tensor:
@@ -40,50 +45,20 @@ def forward(
     tiles: BiasedTiles,
     biased: bool,
     save: bool,
+    variant: str,
     limit: float | None,
 ):
-    """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up), variant A. With `save` it also writes gate and up."""
+    """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up). With `save` it also writes gate and up."""
     # Cast once, and submit that before the loop: else the scheduler has a dependency to resolve for every cube task.
     gate_bias = ready_bias(b_gate, tiles) if biased else None
     up_bias = ready_bias(b_up, tiles) if biased else None
     pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(*tiles.vector(crowded=save or limit is not None))
+    set_vector_tiles(tiles, crowded=variant == "B" or limit is not None)
     for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row", submit_before_loop=biased):
         x_tile = row_tile(x, row, tiles.tile_m)
-        gate = project(x_tile, w_gate, gate_bias, tiles)
-        up = project(x_tile, w_up, up_bias, tiles)
-        y[row:, 0:] = cast(swiglu(gate, up, "A", limit), y.dtype)
-        if save:
-            gate, up = for_backward(gate, up, limit)
-            saved_gate[row:, 0:] = cast(gate, saved_gate.dtype)
-            saved_up[row:, 0:] = cast(up, saved_up.dtype)
-
-
-def forward_b(
-    x: Tensor([DYNAMIC, ...]),
-    w_gate: Tensor([]),
-    w_up: Tensor([]),
-    b_gate: Tensor([]),
-    b_up: Tensor([]),
-    y: Tensor([DYNAMIC, ...]),
-    saved_gate: Tensor([DYNAMIC, ...]),
-    saved_up: Tensor([DYNAMIC, ...]),
-    tiles: BiasedTiles,
-    biased: bool,
-    save: bool,
-    limit: float | None,
-):
-    """The same with variant B. `pypto.sigmoid` takes no tail, so ever smaller whole tiles cover the rows."""
-    gate_bias = ready_bias(b_gate, tiles) if biased else None
-    up_bias = ready_bias(b_up, tiles) if biased else None
-    pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(*tiles.vector(crowded=True))
-    ladder = tile_ladder(tiles.tile_m)
-    for row, rows in pypto.loop_unroll(x.shape[0], unroll_list=ladder, name="rows", idx_name="row"):
-        x_tile = whole_tile(x, row, rows)
-        gate = project(x_tile, w_gate, gate_bias, tiles)
-        up = project(x_tile, w_up, up_bias, tiles)
-        y[row:, 0:] = cast(swiglu(gate, up, "B", limit), y.dtype)
+        gate = project(x_tile, w_gate, gate_bias, tiles, shared=save)
+        up = project(x_tile, w_up, up_bias, tiles, shared=save)
+        y[row:, 0:] = cast(swiglu(gate, up, variant, limit), y.dtype)
         if save:
             gate, up = for_backward(gate, up, limit)
             saved_gate[row:, 0:] = cast(gate, saved_gate.dtype)
@@ -151,11 +126,6 @@ def _whole_tiles(size: int) -> int:
     return size if size <= 128 else (size + 127) // 128 * 128
 
 
-def _padded_tile(matrix: Tensor, row: pypto.SymbolicScalar, tile_m: int) -> Tensor:
-    valid = [(matrix.shape[0] - row).min(tile_m), matrix.shape[1]]
-    return pypto.view(matrix, [tile_m, _whole_tiles(matrix.shape[1])], [row, 0], valid_shape=valid)
-
-
 def _valid(total: Tensor, dw: Tensor) -> Tensor:
     return pypto.view(total, total.shape, [0, 0], valid_shape=[dw.shape[0], dw.shape[1]])
 
@@ -176,14 +146,16 @@ def backward_weights(
     pypto.set_vec_tile_shapes(*tiles.vector())
     gate_total = Tensor([_whole_tiles(dw_gate.shape[0]), _whole_tiles(dw_gate.shape[1])], pypto.DT_FP32)
     up_total = Tensor([_whole_tiles(dw_up.shape[0]), _whole_tiles(dw_up.shape[1])], pypto.DT_FP32)
-    tile = row_tile if one_tile else _padded_tile
+    k, n = x.shape[1], d_gate.shape[1]
+    x_width, d_width = (k, n) if one_tile else (_whole_tiles(k), _whole_tiles(n))
     # Rows that fit one tile leave no sum to carry, so the cube casts its own accumulator on the way out.
     dtype = dw_gate.dtype if one_tile else pypto.DT_FP32
     for i in pypto.loop((x.shape[0] + tiles.tile_m - 1) // tiles.tile_m, name="rows", idx_name="i"):
         row = i * tiles.tile_m
-        x_tile = tile(x, row, tiles.tile_m)
-        gate_part = _weight_part(x_tile, tile(d_gate, row, tiles.tile_m), transposed[0], dtype)
-        up_part = _weight_part(x_tile, tile(d_up, row, tiles.tile_m), transposed[1], dtype) if both else None
+        x_tile = row_tile(x, row, tiles.tile_m, x_width)
+        gate_part = _weight_part(x_tile, row_tile(d_gate, row, tiles.tile_m, d_width), transposed[0], dtype)
+        up_tile = row_tile(d_up, row, tiles.tile_m, d_width) if both else None
+        up_part = _weight_part(x_tile, up_tile, transposed[1], dtype) if both else None
         if one_tile:
             dw_gate[0:, 0:] = gate_part
             if both:

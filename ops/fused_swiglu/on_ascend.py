@@ -9,12 +9,7 @@ from swiglu_kit.backends.ascend import Kernel, as_stored
 from . import Gradients, Operands, Saved, limit_of_saved, tiles
 
 _WRITTEN = ("y", "saved_gate", "saved_up")
-_FORWARD = {
-    "A": Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up")),
-    "B": Kernel(
-        __package__, "forward_b", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up")
-    ),
-}
+_FORWARD = Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up"))
 _ACTIVATION = Kernel(
     __package__,
     "backward_activation",
@@ -43,8 +38,9 @@ def bias_rows(first: Tensor | None, second: Tensor | None) -> tuple[Tensor | Non
 def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, limit: float | None) -> None:
     b_gate, b_up = bias_rows(operands.b_gate, operands.b_up)
     saved_gate, saved_up = saved or (None, None)
-    chosen = tiles.ASCEND_FORWARD.choose(y.itemsize, **_shape(operands))
-    _FORWARD[variant](
+    adapt = tiles.ForwardTiles.unbiased if b_gate is None else None
+    chosen = tiles.ASCEND_FORWARD.choose(y.itemsize, adapt, **_shape(operands))
+    _FORWARD(
         x=operands.x,
         w_gate=operands.w_gate,
         w_up=operands.w_up,
@@ -53,9 +49,10 @@ def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, li
         y=y,
         saved_gate=saved_gate,
         saved_up=saved_up,
-        tiles=chosen.unbiased() if b_gate is None else chosen,
+        tiles=chosen,
         biased=b_gate is not None,
         save=saved is not None,
+        variant=variant,
         limit=limit,
     )
 

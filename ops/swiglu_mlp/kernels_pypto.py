@@ -6,7 +6,7 @@ x is [M, H], gate and up [M, I], and biases [1, width]. A weight is [K, N], or [
 import pypto
 from pypto import DYNAMIC, SymbolicScalar, Tensor
 
-from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, stored_once, whole_tile
+from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, set_vector_tiles, stored_once, whole_tile
 from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu
 from swiglu_kit.backends.ascend.tiles import CubeTiles
 from swiglu_kit.ops.fused_swiglu.kernels_pypto import project, ready_bias
@@ -32,9 +32,9 @@ def _mlp_rows(
 ):
     """The MLP of one tile of rows, written from `row` on. Weights and biases are gate's, up's and down's."""
     pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(*tiles.vector(crowded=bool(saved) or variant == "B" or limit is not None))
-    gate = project(x, weights[0], biases[0], tiles, transposed[0])
-    up = project(x, weights[1], biases[1], tiles, transposed[1])
+    set_vector_tiles(tiles, crowded=variant == "B" or limit is not None)
+    gate = project(x, weights[0], biases[0], tiles, transposed[0], shared=True)
+    up = project(x, weights[1], biases[1], tiles, transposed[1], shared=bool(saved))
     hidden = cast(swiglu(gate, up, variant, limit), x.dtype)
     if saved:
         kept_gate, kept_up = for_backward(gate, up, limit)
@@ -86,7 +86,7 @@ def forward_static(
     save: bool,
     limit: float | None,
 ):
-    """The same with variant B, compiled for one M. `pypto.sigmoid` takes no tail, so the last tile is cut to size."""
+    """The same with variant B, compiled for one M. The last tile is cut to size."""
     weights, saved = [w_gate, w_up, w_down], [saved_gate, saved_up] if save else []
     biases = _ready([b_gate, b_up, b_down], biased, tiles)
     tail = x.shape[0] % tiles.tile_m
@@ -113,7 +113,7 @@ def backward_down(
 ):
     """d_hidden = dy @ w_down.T on the cube, while the vector cores make hidden = silu(gate) * up again for dw_down."""
     pypto.set_cube_tile_shapes(*tiles.cube())
-    pypto.set_vec_tile_shapes(*tiles.vector(crowded=limit is not None))
+    set_vector_tiles(tiles, crowded=limit is not None)
     for row in pypto.loop(0, dy.shape[0], tiles.tile_m, name="rows", idx_name="row"):
         if wanted[0]:
             d_hidden[row:, 0:] = pypto.matmul(row_tile(dy, row, tiles.tile_m), w_down, dy.dtype, b_trans=not transposed)

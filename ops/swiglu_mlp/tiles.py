@@ -25,8 +25,8 @@ class ForwardTiles(BiasedTiles):
         return self._down().cube()
 
     def pass_options(self) -> dict[str, Any]:
-        # PyPTO numbers the kinds of cube task as it meets them, so 0 and 1 are gate's and up's.
-        reuse = {-1: self.down_reuse, 0: self.l1_reuse, 1: self.l1_reuse}
+        # PyPTO numbers the kinds of cube task as it meets them, and gate's and up's are alike: each has one reader.
+        reuse = {-1: self.down_reuse, 0: self.l1_reuse}
         return super().pass_options() | {"cube_l1_reuse_setting": reuse}
 
     def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:

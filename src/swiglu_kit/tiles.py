@@ -95,11 +95,12 @@ class TileTable(Generic[T]):
         self._override: Override | None = None
         self._chosen = functools.lru_cache(maxsize=1024)(self._choose)
 
-    def choose(self, itemsize: int, **shape: int) -> T:
-        """The stored settings of the nearest shape, fitted to this one."""
+    def choose(self, itemsize: int, adapt: Callable[[T], T] | None = None, /, **shape: int) -> T:
+        """The stored settings of the nearest shape, fitted to this one. `adapt` changes those, but no forced ones."""
         if self._override is not None and (tiles := self._override(itemsize, shape)) is not None:
             return tiles
-        return self._chosen(itemsize, **self.kind.bucket(shape))
+        chosen = self._chosen(itemsize, **self.kind.bucket(shape))
+        return adapt(chosen) if adapt else chosen
 
     def _choose(self, itemsize: int, **shape: int) -> T:
         return self.stored(itemsize, shape).fitted(shape, itemsize)

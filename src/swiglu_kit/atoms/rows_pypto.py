@@ -1,26 +1,20 @@
 """AT-20, tail blocks, in PyPTO: how a kernel reads a tensor whose row count is known only at run time."""
 
-import math
-
 import pypto
 from pypto import SymbolicScalar, Tensor
 
+from swiglu_kit.backends.ascend.tiles import VectorTiles
 
-def row_tile(tensor: Tensor, row: SymbolicScalar, tile_m: int) -> Tensor:
-    """tile_m rows from `row` on. In the last tile only the rows that exist are loaded, computed and stored."""
-    rows, width = tensor.shape
-    return pypto.view(tensor, [tile_m, width], [row, 0], valid_shape=[(rows - row).min(tile_m), width])
+
+def row_tile(tensor: Tensor, row: SymbolicScalar, tile_m: int, width: int | None = None) -> Tensor:
+    """tile_m rows from `row` on, padded to `width`. Only the rows and columns that exist are loaded and stored."""
+    rows, columns = tensor.shape
+    return pypto.view(tensor, [tile_m, width or columns], [row, 0], valid_shape=[(rows - row).min(tile_m), columns])
 
 
 def whole_tile(tensor: Tensor, row: SymbolicScalar, rows: int) -> Tensor:
-    """`rows` rows from `row` on, all of which exist: for a `loop_unroll` over `tile_ladder`."""
+    """`rows` rows from `row` on, all of which exist."""
     return pypto.view(tensor, [rows, tensor.shape[1]], [row, 0])
-
-
-def tile_ladder(tile_m: int) -> list[int]:
-    """Tile heights that cover any row count exactly. Each is compiled apart, so there are few."""
-    # Each divides the one before: else `loop_unroll` runs a step past the last row.
-    return sorted({tile_m, math.gcd(tile_m, 64), math.gcd(tile_m, 8), 1}, reverse=True)
 
 
 def stored_once(tile: Tensor, rows: SymbolicScalar) -> Tensor:
@@ -28,6 +22,13 @@ def stored_once(tile: Tensor, rows: SymbolicScalar) -> Tensor:
     stored = Tensor(tile.shape, tile.dtype)
     stored[0:, 0:] = tile
     return pypto.view(stored, tile.shape, [0, 0], valid_shape=[rows, tile.shape[1]])
+
+
+def set_vector_tiles(tiles: VectorTiles, crowded: bool) -> None:
+    """Sets the vector tile. A `crowded` path keeps more temporaries alive, so a large tile is halved for it."""
+    pypto.set_vec_tile_shapes(*tiles.vector(crowded))
+    if tiles.vector(crowded) != tiles.vector():
+        pypto.set_pass_options(**tiles.halves())
 
 
 def cast(tensor: Tensor, dtype: pypto.DataType) -> Tensor:

@@ -7,10 +7,17 @@ import pypto
 from pypto import Tensor
 
 
+def sigmoid(tile: Tensor) -> Tensor:
+    """In 0.2.0 `pypto.sigmoid` takes no tail, so it gets the whole tile, and the rows that do not exist are dropped."""
+    copy = tile * 1.0  # only a temporary has room for them: a view of an input would be read past its end
+    whole = pypto.sigmoid(pypto.view(copy, tile.shape, [0, 0], valid_shape=tile.shape))
+    return pypto.view(whole, tile.shape, [0, 0], valid_shape=tile.valid_shape)
+
+
 def silu(gate: Tensor, variant: str) -> Tensor:
-    """gate * sigmoid(gate). Variant B needs a tile with no tail."""
+    """gate * sigmoid(gate)."""
     if variant == "B":
-        return gate * pypto.sigmoid(gate)
+        return gate * sigmoid(gate)
     # exp(-g), not exp(g): the latter overflows to inf/inf above 88.7
     return gate / (pypto.exp(gate * -1.0) + 1.0)
 
@@ -49,7 +56,8 @@ def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor | None, limit: float | 
 
 def for_backward(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
     """Gate and up to be saved in 16 bits. Values past the limit are doubled, so that none rounds back onto it."""
+    # `* 1.0`: PyPTO would take the two casts that follow for one kind of task, and part them from the activation's.
     if limit is None:
-        return gate, up
+        return gate, up * 1.0
     gate_past, up_past = pypto.gt(gate, limit), pypto.gt(pypto.abs(up), limit)
-    return pypto.where(gate_past, gate * 2.0, gate), pypto.where(up_past, up * 2.0, up)
+    return pypto.where(gate_past, gate * 2.0, gate), pypto.where(up_past, up * 2.0, up) * 1.0

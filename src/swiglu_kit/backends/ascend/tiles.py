@@ -46,6 +46,10 @@ class VectorTiles(Tiles):
     def pass_options(self) -> dict[str, Any]:
         return {"vec_nbuffer_setting": {-1: self.vec_nbuffer} | ({-2: 1} if self.merge_any else {})}
 
+    def halves(self) -> dict[str, Any]:
+        """The pass options that give tiles of half the size the same tasks."""
+        return replace(self, vec_nbuffer=2 * self.vec_nbuffer, merge_any=True).pass_options()
+
     def one_wave(self, count: int) -> dict[str, Any]:
         """The pass options of a small loop whose `count` vector tiles should make one task for each core."""
         return replace(self, vec_nbuffer=max(1, math.ceil(count / chip.VECTOR_CORES)), merge_any=True).pass_options()
@@ -117,6 +121,8 @@ class CubeTiles(VectorTiles):
         share = math.ceil(min(wave, math.ceil(product.m / rows) * product.columns) / chip.VECTOR_CORES)
         vec_n = min(max(128, next_power(share)), _VECTOR_TILE // next_power(rows))
         tiles = replace(self, tile_m=product.rows, l0_m=rows, l0_k=product.l0_k, cube_nbuffer=1, **plan._asdict())
+        if product.m > self.stitch * product.rows:  # a barrier should come after whole waves
+            tiles = replace(tiles, stitch=self.stitch - self.stitch % chip.CUBE_CORES or self.stitch)
         return replace(tiles, vec_m=rows, vec_n=vec_n, vec_nbuffer=math.ceil(share / vec_n), merge_any=True)
 
     def buffer_use(self, itemsize: int) -> dict[str, tuple[int, int]]:
