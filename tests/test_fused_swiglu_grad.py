@@ -76,10 +76,11 @@ def test_saving_in_16_bits_moves_no_value_across_the_limit(target, limit):
 @backends("triton")
 @recomputing
 @pytest.mark.parametrize("wanted", [None, ["x"], ["w_gate", "w_up"]], ids=["all", "x", "weights"])
-def test_many_more_rows_than_columns(target, recompute, wanted, monkeypatch):
+@pytest.mark.parametrize(("k", "n"), [(32, 64), (32, 61), (29, 64)])
+def test_many_more_rows_than_columns(target, recompute, wanted, k, n, monkeypatch):
     """Triton's launcher then merges its products, and recomputes in chunks of rows."""
     monkeypatch.setattr(tiles, "CHUNK_BYTES", 1)
-    trial = target.trial(CASES, {"m": 700, "k": 32, "n": 64})
+    trial = target.trial(CASES, {"m": 700, "k": k, "n": n})
     assert_right(trial, step(trial, trial.ours(recompute=recompute), wanted))
 
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
 from swiglu_kit.backends.triton.cublas import product, suits_cublas, whole_sums
+from swiglu_kit.backends.triton.halves import halves, room_for_two, side_by_side, zero_gaps
 from swiglu_kit.backends.triton.launch import card, cdiv, dot_precision, even_chunks, launch
 from swiglu_kit.backends.triton.layouts import (
-    ALIGNMENT,
+    aligned,
     copy,
     describable,
     descriptor,
@@ -21,6 +22,7 @@ from swiglu_kit.backends.triton.layouts import (
     row_major,
     strided,
     weight_descriptors,
+    widened,
 )
 from swiglu_kit.backends.triton.linear import SUMMED_COLUMNS, Sums, reads_shifted, shifted_sums
 from swiglu_kit.backends.triton.replay import replayed
@@ -78,20 +80,11 @@ def _activate(sums: list[Sums], operands: Operands, targets: _Targets, *options:
     launch(kernels_triton.activate_sums, (m * cdiv(n, block),), operands.x.device, *arguments, num_warps=warps)
 
 
-def _side_by_side(w_gate: Tensor, w_up: Tensor, k_major: bool) -> Tensor:
-    """A copy of both, as [K, 2N]."""
-    k, n = w_gate.shape
-    both = padded(w_gate, (2 * n, k)).T if k_major else padded(w_gate, (k, 2 * n))
-    copy(w_gate, both[:, :n])
-    copy(w_up, both[:, n:])
-    return both
-
-
 def _forward_fused(t: GatedTiles, operands: Operands, targets: _Targets, *options: Any) -> None:
     x, (k, n) = row_major(operands.x), operands.w_gate.shape
     if t.wants_k_major(len(x), k) and x.itemsize == 2 and not is_transposed(operands.w_gate):
-        both = _side_by_side(operands.w_gate, operands.w_up, k_major=True)
-        operands = operands._replace(w_gate=both[:, :n], w_up=both[:, n:])
+        w_gate, w_up = halves(side_by_side(operands.w_gate, operands.w_up, transposed=True), n)
+        operands = operands._replace(w_gate=w_gate, w_up=w_up)
     written = [target if target is None or describable(target) else padded(target, target.shape) for target in targets]
 
     def project(own: GatedTiles, columns: slice) -> None:
@@ -163,6 +156,12 @@ def _activation_backward(
         _add_sums(sums, db)
 
 
+def _weight_gradients(x: Tensor, d_out: Saved, gradients: Gradients) -> None:
+    for d_half, dw in zip(d_out, (gradients.w_gate, gradients.w_up), strict=True):
+        if dw is not None:
+            product(x.T, d_half, dw)
+
+
 def _backward_apart(
     dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gradients, y: Tensor | None, limit: float | None
 ) -> None:
@@ -172,43 +171,44 @@ def _backward_apart(
     if gradients.x is not None:
         product(d_gate, w_gate.T, gradients.x)
         product(d_up, w_up.T, gradients.x, add=gradients.x)
-    for d_out, dw in (d_gate, gradients.w_gate), (d_up, gradients.w_up):
-        if dw is not None:
-            product(x.T, d_out, dw)
+    _weight_gradients(x, (d_gate, d_up), gradients)
 
 
 def _backward_merged(
     dy: Tensor, operands: Operands, saved: Saved | None, gradients: Gradients, y: Tensor | None, limit: float | None
 ) -> None:
-    """One product for dx and one for both dw, which costs copies of the weights' size but saves passes over rows.
+    """One product for dx, which costs a copy of the weights but saves a pass over its rows.
 
-    A recomputing backward goes a chunk of rows at a time, so that d_gate and d_up never exist whole.
+    A recomputing backward goes a chunk of rows at a time, so that d_gate and d_up never exist whole. Then, or to give
+    cuBLAS aligned widths, both dw are one product into a temporary.
     """
     x, w_gate, w_up, _, _ = operands
     (m, k), n = x.shape, dy.shape[1]
     # Chunks are deep enough to pay for adding to dw.
     step = even_chunks(m, m if saved is not None else max(tiles.CHUNK_BYTES // (2 * n * x.itemsize), 4 * k))
-    d_both = outputs.empty(x, (min(step, m), 2 * n))
-    d_out = d_both[:, :n], d_both[:, n:]
-    weights = None if gradients.x is None else _side_by_side(w_gate, w_up, is_transposed(w_gate)).T
-    dw = None if gradients.w_gate is None else outputs.empty(x, (2 * n, k), torch.float32)
+    room, weights, dw = room_for_two(x, min(step, m), n), None, None
+    if gradients.x is not None:
+        weights = side_by_side(w_gate, w_up, is_transposed(w_gate))
+        zero_gaps(weights, n)
+    if gradients.w_gate is not None and (saved is None or (k, n) != (aligned(x, k), aligned(x, n))):
+        dw = outputs.empty(x, (room.shape[1], aligned(x, k)), torch.float32 if saved is None else None)
     summed = gradients.b_gate is not None or gradients.b_up is not None
     sums = outputs.empty(x, (cdiv(m, step), 2, n), torch.float32) if summed else None
     for chunk, start in enumerate(range(0, m, step)):
-        rows = slice(start, start + step)
-        if m - start < len(d_both):
-            d_both = d_both[: m - start]
-            d_out = d_both[:, :n], d_both[:, n:]
+        rows, d_both = slice(start, start + step), room[: m - start]
         own, own_y = operands._replace(x=x[rows]), None if y is None else y[rows]
         own_db = (None, None) if sums is None else (sums[chunk, 0], sums[chunk, 1])
-        _activation_backward(dy[rows], own, saved, d_out, own_y, own_db, limit)
+        _activation_backward(dy[rows], own, saved, halves(d_both, n), own_y, own_db, limit)
         if gradients.x is not None and weights is not None:
-            product(d_both, weights, gradients.x[rows])
+            zero_gaps(d_both, n)
+            product(d_both, weights.T, gradients.x[rows])
         if dw is not None:
-            product(d_both.T, own.x, dw, add=dw if start else None)
-    if dw is not None and gradients.w_gate is not None and gradients.w_up is not None:
-        copy(dw[:n].T, gradients.w_gate)
-        copy(dw[n:].T, gradients.w_up)
+            product(d_both.T, widened(own.x), dw, add=dw if start else None)
+    if dw is None:
+        _weight_gradients(x, halves(room, n), gradients)
+    elif gradients.w_gate is not None and gradients.w_up is not None:
+        for total, gradient in zip(halves(dw.T[:k], n), (gradients.w_gate, gradients.w_up), strict=True):
+            copy(total, gradient)
     if sums is not None:
         _add_sums(sums, (gradients.b_gate, gradients.b_up))
 
@@ -226,5 +226,5 @@ def backward(
     """Also writes the forward's result again into `y`, if one is given: a describable matrix, which may be dy."""
     m, n = dy.shape
     both_or_neither = (gradients.w_gate is None) == (gradients.w_up is None)
-    merged = m > 4 * n and n * dy.itemsize % ALIGNMENT == 0 and both_or_neither
+    merged = m > 4 * n and both_or_neither
     (_backward_merged if merged else _backward_apart)(dy, operands, saved, gradients, y, limit)

@@ -43,6 +43,11 @@ def padded(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None)
     return tensor[..., :width] if width % step else tensor
 
 
+def aligned(like: Tensor, width: int) -> int:
+    """That many of its elements, rounded up to whole loads."""
+    return width + -width % (ALIGNMENT // like.itemsize)
+
+
 class Strided(NamedTuple):
     """A matrix for `load_block` and `store_block`."""
 
@@ -79,6 +84,16 @@ def copy(source: Tensor, target: Tensor) -> Tensor:
 def row_major(tensor: Tensor) -> Tensor:
     """The tensor, or a describable copy. One copy costs less than reading unaligned rows again for each block."""
     return tensor if describable(tensor) else copy(tensor, padded(tensor, tensor.shape))
+
+
+def widened(matrix: Tensor) -> Tensor:
+    """The matrix, or a copy with arbitrary columns added, to make its width aligned."""
+    rows, width = matrix.shape
+    if aligned(matrix, width) == width:
+        return matrix
+    wide = padded(matrix, (rows, aligned(matrix, width)))
+    copy(matrix, wide[:, :width])
+    return wide
 
 
 def descriptor(tensor: Tensor | None, *block: int) -> TensorDescriptor | None:

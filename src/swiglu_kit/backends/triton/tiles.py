@@ -124,6 +124,8 @@ class PersistentTiles(MatmulTiles):
         # multiprocessor it hides no epilogue, and its last wave wastes most.
         wide = blocks(shape, 128, 128)
         if (k > 512 and m > 256 and wide > 2.65 * WAVE) or (k > 2048 and 0.75 * WAVE < wide <= WAVE):
+            if m > FINE_ROWS and -shape["n"] % 128 >= max(64, shape["n"] // 32):  # a half-empty last block
+                return cls(256, 64, 64, warps=8, stages=4, programs=1)
             return cls(128, 128, 64, warps=8, stages=4, group=32, programs=1)
         return cls(128, 64, 64)
 
