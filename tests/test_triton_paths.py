@@ -110,6 +110,19 @@ def test_many_rows_get_a_k_major_copy_of_their_weights(target, monkeypatch):
 
 
 @on_triton
+@pytest.mark.parametrize("m", [9, 70], ids=["apart", "merged"])
+@pytest.mark.parametrize("name", ["fused_swiglu", "swiglu_mlp"])
+def test_nan_in_the_padding_of_saved_gate_and_up_reaches_no_gradient(target, monkeypatch, name, m):
+    def as_on_a_gpu(x, n):
+        return [x.new_full((len(x), 64), math.nan)[:, :n] for _ in range(2)]
+
+    monkeypatch.setattr("swiglu_kit.ops.fused_swiglu.allocate_saved", as_on_a_gpu)
+    widths = {"k": 40, "n": 13} if name == "fused_swiglu" else {"h": 40, "i": 13}
+    trial = with_biases(laid_out(target, name, {"m": m, **widths}, "weight.T"))
+    assert_right(trial, step(trial))
+
+
+@on_triton
 @in_both_orders
 def test_experts_with_many_tokens_decode_their_weights_once(target, monkeypatch, layout):
     monkeypatch.setattr(gmm_tiles, "DECODED_ROWS", 0)

@@ -76,19 +76,17 @@ def limit_of_saved(limit: float | None, dtype: torch.dtype) -> float | None:
     return None if limit is None else torch.tensor(limit, dtype=dtype, device="cpu").item()
 
 
-def allocate_saved(x: Tensor, n: int, backend: str | None) -> list[Tensor]:
+def allocate_saved(x: Tensor, n: int) -> list[Tensor]:
     """Gate and up. A GPU writes and reads them faster with their rows aligned."""
-    if n % 8 == 0 or not (x.is_cuda or backend == "triton"):
+    if n % 8 == 0 or not x.is_cuda:
         return [outputs.empty(x, (x.shape[0], n)) for _ in range(2)]
     return [outputs.empty(x, (x.shape[0], n + -n % 64))[:, :n] for _ in range(2)]
 
 
-def _allocate(
-    x: Tensor, w_gate: Tensor, w_up: Any, b_gate: Any, b_up: Any, save: bool, variant: str, limit: Any, backend: Any
-) -> list[Tensor]:
+def _allocate(x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Any, b_up: Any, save: bool, *_: Any) -> list[Tensor]:
     """y, then gate and up if they are saved."""
     n = w_gate.shape[1]
-    return [outputs.empty(x, (x.shape[0], n)), *(allocate_saved(x, n, backend) if save else ())]
+    return [outputs.empty(x, (x.shape[0], n)), *(allocate_saved(x, n) if save else ())]
 
 
 def _compute(
@@ -103,7 +101,7 @@ def _compute(
     backend: str | None,
 ) -> list[Tensor]:
     kernels, operands = backends.load(__name__, backend, x.device), Operands(x, w_gate, w_up, b_gate, b_up)
-    y, *saved = results = _allocate(*operands, save, variant, limit, backend)
+    y, *saved = results = _allocate(*operands, save)
     if y.numel():
         kernels.forward(operands, y, tuple(saved) or None, variant, limit)
     return results

@@ -46,11 +46,11 @@ def swiglu_mlp(
 
 
 def _allocate(
-    x: Tensor, w_gate: Any, w_up: Any, b_gate: Any, b_up: Any, w_down: Tensor, b_down: Any, save: bool, *options: Any
+    x: Tensor, w_gate: Any, w_up: Any, b_gate: Any, b_up: Any, w_down: Tensor, b_down: Any, save: bool, *_: Any
 ) -> list[Tensor]:
     """y, then gate and up if they are saved."""
-    (i, n), (_, _, backend) = w_down.shape, options
-    return [outputs.empty(x, (x.shape[0], n)), *(fused.allocate_saved(x, i, backend) if save else ())]
+    i, n = w_down.shape
+    return [outputs.empty(x, (x.shape[0], n)), *(fused.allocate_saved(x, i) if save else ())]
 
 
 def _compute(
@@ -67,7 +67,7 @@ def _compute(
     backend: str | None,
 ) -> list[Tensor]:
     kernels, operands = backends.load(__name__, backend, x.device), Operands(x, w_gate, w_up, b_gate, b_up)
-    y, *saved = results = _allocate(*operands, w_down, b_down, save, variant, limit, backend)
+    y, *saved = results = _allocate(*operands, w_down, b_down, save)
     if y.numel():
         kernels.forward(operands, w_down, b_down, y, tuple(saved) or None, variant, limit)
     return results
