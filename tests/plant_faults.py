@@ -71,8 +71,10 @@ FAULTS = [
     Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "add=dw if", "add=dw.bfloat16().float() if", GRAD),
 
     Fault(SWAP, f"{PYPTO_SWIGLU}:forward", "swiglu(gate_tile, up_tile", "swiglu(up_tile, gate_tile", SWIGLU),
+    Fault(SWAP, f"{PYPTO_SWIGLU}:forward_b", "swiglu(gate_tile, up_tile", "swiglu(up_tile, gate_tile", SWIGLU),
     Fault(SWAP, f"{PYPTO_SWIGLU}:backward", "d_gate_tile, d_up_tile =", "d_up_tile, d_gate_tile =", SWIGLU),
     Fault(SWAP, f"{PYPTO_FUSED}:forward", "swiglu(gate, up", "swiglu(up, gate", FUSED),
+    Fault(SWAP, f"{PYPTO_FUSED}:forward_b", "swiglu(gate, up", "swiglu(up, gate", FUSED),
     Fault(SWAP, f"{PYPTO_FUSED}:backward_activation", "d_gate_tile, d_up_tile =", "d_up_tile, d_gate_tile =", GRAD),
     Fault(SWAP, f"{PYPTO_FUSED}:backward_weights", "tile(d_gate,", "tile(d_up,", GRAD),
     Fault(SWAP, f"{PYPTO_FUSED}:backward_input", "), w_gate, ", "), w_up, ", GRAD),
@@ -84,7 +86,7 @@ FAULTS = [
     Fault(SWAP, f"{TRITON_FUSED}:backward_saved", "gate_block, up_block, limit", "up_block, gate_block, limit", GRAD),
     Fault(SWAP, f"{TRITON_FUSED}:backward_recomputed", "gate, up, limit", "up, gate, limit", GRAD),
 
-    Fault("no sigmoid", f"{PYPTO}:silu", "gate * sigmoid(gate)", "gate * 1.0", SWIGLU),
+    Fault("no sigmoid", f"{PYPTO}:silu", "gate * pypto.sigmoid(gate)", "gate * 1.0", SWIGLU),
     Fault("no sigmoid", f"{TRITON}:swiglu", "gate * sigmoid(gate, variant)", "tl.maximum(gate, 0.0)", SWIGLU),
     Fault("no bias", f"{PYPTO_FUSED}:forward", "w_up, up_bias", "w_up, None", FUSED),
     Fault("no bias", f"{TRITON_FUSED}:_project", "up += up_bias", "up += 0.0", FUSED),
@@ -138,7 +140,8 @@ FAULTS = [
     Fault("no sigmoid", f"{TRITON}:swiglu_backward", "clamped * sigma", "clamped", SWIGLU),
     Fault("no sigmoid", f"{TRITON}:swiglu_backward", "clamped * sigma", "clamped", GRAD),
     Fault("no sigmoid", f"{TRITON}:swiglu_backward", "clamped * sigma", "clamped", f"{GRAD}::test_recompute"),
-    Fault("no sigmoid", f"{PYPTO_FUSED}:forward", "swiglu(gate, up, variant, limit)", "gate * up", FUSED),
+    Fault("no sigmoid", f"{PYPTO_FUSED}:forward", 'swiglu(gate, up, "A", limit)', "gate * up", FUSED),
+    Fault("no sigmoid", f"{PYPTO_FUSED}:forward_b", 'swiglu(gate, up, "B", limit)', "gate * up", FUSED),
     Fault("no sigmoid", f"{TRITON_FUSED}:forward", "swiglu(gate, up, variant, limit)", "gate * up", FUSED),
     Fault("no sigmoid", f"{PYPTO_MLP}:_mlp_rows", "swiglu(gate, up, variant, limit)", "gate * up", MLP),
     Fault("no sigmoid", f"{PYPTO_MLP}:backward_down", "= swiglu(", "= (lambda g, u, *_: g * u)(",
@@ -146,6 +149,7 @@ FAULTS = [
     Fault(SWAP, f"{PYPTO_MLP}:_mlp_rows", "swiglu(gate, up", "swiglu(up, gate", MLP),
     Fault(SWAP, f"{PYPTO_MLP}:backward_down", "gate, row, tiles.tile_m)), fp32(row_tile(up,",
           "up, row, tiles.tile_m)), fp32(row_tile(gate,", f"{MLP}::test_weights_of_mixed_layouts"),
+    Fault("no bias", f"{PYPTO_FUSED}:forward_b", "w_gate, gate_bias", "w_gate, None", FUSED),
     Fault("no bias", f"{PYPTO_MLP}:_mlp_rows", "biases[2]", "None", f"{MLP}::test_weights_of_mixed_layouts"),
     Fault("no bias", f"{TRITON_FUSED}:backward_recomputed", "b_gate, b_up, row", "None, b_up, row", GRAD),
     Fault("no bias", f"{TRITON_LINEAR}:_finished", "+= load_block(add", "+= 0.0 * load_block(add", MLP),
@@ -163,6 +167,8 @@ FAULTS = [
             (f"{PYPTO_FFN}:quantize_rows", "x", QUANTIZE),
         ]
     ),
+    Fault("no tail", f"{PYPTO_SWIGLU}:forward_b", "(gate.shape[0],", "(gate.shape[0] // 8 * 8,", SWIGLU),
+    Fault("no tail", f"{PYPTO_FUSED}:forward_b", "(x.shape[0],", "(x.shape[0] // 8 * 8,", FUSED),
     Fault("no tail", f"{PYPTO_FUSED}:backward_activation", "dy.shape[0] + tiles.tile_m - 1",
           "dy.shape[0].max(tiles.tile_m)", GRAD),
     Fault("no tail", f"{PYPTO_MLP}:forward_static", "if tail > 0", "if end == 0",
@@ -174,7 +180,10 @@ FAULTS = [
     Fault("no tail", f"{TRITON_FUSED}:add_sums", "range(0, count,", "range(0, count - count % block_m,", GRAD),
     Fault("no tail", f"{TRITON_LINEAR}:load_sums", "range(1, sums.splits)", "range(1, sums.splits - 1)", PATHS),
     Fault("no tail", f"{TRITON_MXFP8}:decode_tokens", "block * 32 < k", "block * 32 < k - k % 128", GMM),
-    Fault(SUM, f"{PYPTO_FUSED}:forward", "swiglu(gate,", "swiglu(fp32(cast(gate, pypto.DT_BF16)),", FUSED),
+    *(
+        Fault(SUM, f"{PYPTO_FUSED}:{kernel}", "swiglu(gate,", "swiglu(fp32(cast(gate, pypto.DT_BF16)),", FUSED)
+        for kernel in ("forward", "forward_b")
+    ),
     Fault(SUM, f"{PYPTO_FUSED}:backward_input", "through_gate +", "fp32(cast(through_gate, pypto.DT_BF16)) +",
           f"{GRAD}::test_other_dtypes"),
     Fault(SUM, f"{PYPTO_MLP}:_mlp_rows", "swiglu(gate,", "swiglu(fp32(cast(gate, pypto.DT_BF16)),",

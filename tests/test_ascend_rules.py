@@ -116,12 +116,11 @@ def test_forced_settings_stay_as_they_are_with_no_bias(target):
 
 @backends("ascend")
 @pytest.mark.parametrize("without", [(), ("b_gate", "b_up")], ids=["biased", "plain"])
-def test_saving_clamping_and_variant_b_add_no_tasks(target, without):
+def test_saving_and_clamping_add_no_tasks(target, without):
     launch = launched({"m": 188, "k": 512, "n": 1024}, without)
     saving = {"save": True, "saved_gate": launch.tensors["y"].clone(), "saved_up": launch.tensors["y"].clone()}
     for changes in saving, saving | {"limit": 7.0}:
         assert tasks_of(launch, "vector", **changes) <= tasks_of(launch, "vector")
-    assert tasks_of(launch, "cube", variant="B") == tasks_of(launch, "cube")
 
 
 @backends("ascend")

@@ -79,7 +79,7 @@ def test_a_loop_that_stops_before_the_tail(target, tmp_path):
     assert all(part in table for part in ("rows 512-519", "only in the tail tile", "never written", "worst: y[512, 0]"))
 
 
-VECTOR_TILES = 'set_vector_tiles(tiles, crowded=variant == "B" or limit is not None)'
+VECTOR_TILES = 'set_vector_tiles(tiles, crowded=limit is not None)'
 
 
 @backends("ascend")

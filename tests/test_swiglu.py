@@ -90,7 +90,7 @@ def test_the_first_half_of_a_packed_activation_is_the_gate(target):
 
 
 @backends("ascend")
-def test_variant_b_with_a_tail(target):
+def test_variant_b_covers_every_step_of_its_tile_ladder(target):
     trial = target.trial(SWIGLU, {"m": 2 * 128 + 64 + 2 * 8 + 3, "n": 40})
     with row_tiles_of(SWIGLU, 128):
         assert_right(trial, {"forward": trial.forward(trial.ours(variant="B"))})

@@ -1,4 +1,4 @@
-"""Fused SwiGLU in PyPTO: the forward, and the three kernels of the backward.
+"""Fused SwiGLU in PyPTO: the forward in both variants, and the three kernels of the backward.
 
 x is [M, K] with M known at run time, weights are [K, N], biases [1, N], and the rest [M, N]. All have one dtype.
 """
@@ -6,7 +6,7 @@ x is [M, K] with M known at run time, weights are [K, N], biases [1, N], and the
 import pypto
 from pypto import DYNAMIC, Tensor
 
-from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, set_vector_tiles
+from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, set_vector_tiles, tile_ladder, whole_tile
 from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu, swiglu_backward
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 
@@ -45,20 +45,50 @@ def forward(
     tiles: BiasedTiles,
     biased: bool,
     save: bool,
-    variant: str,
     limit: float | None,
 ):
-    """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up). With `save` it also writes gate and up."""
+    """y = silu(x @ w_gate + b_gate) * (x @ w_up + b_up), variant A. With `save` it also writes gate and up."""
     # Cast once, and submit that before the loop: else the scheduler has a dependency to resolve for every cube task.
     gate_bias = ready_bias(b_gate, tiles) if biased else None
     up_bias = ready_bias(b_up, tiles) if biased else None
     pypto.set_cube_tile_shapes(*tiles.cube())
-    set_vector_tiles(tiles, crowded=variant == "B" or limit is not None)
+    set_vector_tiles(tiles, crowded=limit is not None)
     for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row", submit_before_loop=biased):
         x_tile = row_tile(x, row, tiles.tile_m)
         gate = project(x_tile, w_gate, gate_bias, tiles, shared=save)
         up = project(x_tile, w_up, up_bias, tiles, shared=save)
-        y[row:, 0:] = cast(swiglu(gate, up, variant, limit), y.dtype)
+        y[row:, 0:] = cast(swiglu(gate, up, "A", limit), y.dtype)
+        if save:
+            gate, up = for_backward(gate, up, limit)
+            saved_gate[row:, 0:] = cast(gate, saved_gate.dtype)
+            saved_up[row:, 0:] = cast(up, saved_up.dtype)
+
+
+def forward_b(
+    x: Tensor([DYNAMIC, ...]),
+    w_gate: Tensor([]),
+    w_up: Tensor([]),
+    b_gate: Tensor([]),
+    b_up: Tensor([]),
+    y: Tensor([DYNAMIC, ...]),
+    saved_gate: Tensor([DYNAMIC, ...]),
+    saved_up: Tensor([DYNAMIC, ...]),
+    tiles: BiasedTiles,
+    biased: bool,
+    save: bool,
+    limit: float | None,
+):
+    """The same with variant B. `pypto.sigmoid` takes no tail, so ever smaller whole tiles cover the rows."""
+    gate_bias = ready_bias(b_gate, tiles) if biased else None
+    up_bias = ready_bias(b_up, tiles) if biased else None
+    pypto.set_cube_tile_shapes(*tiles.cube())
+    set_vector_tiles(tiles, crowded=True)
+    ladder = tile_ladder(tiles.tile_m)
+    for row, rows in pypto.loop_unroll(x.shape[0], unroll_list=ladder, name="rows", idx_name="row"):
+        x_tile = whole_tile(x, row, rows)
+        gate = project(x_tile, w_gate, gate_bias, tiles, shared=save)
+        up = project(x_tile, w_up, up_bias, tiles, shared=save)
+        y[row:, 0:] = cast(swiglu(gate, up, "B", limit), y.dtype)
         if save:
             gate, up = for_backward(gate, up, limit)
             saved_gate[row:, 0:] = cast(gate, saved_gate.dtype)

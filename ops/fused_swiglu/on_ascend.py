@@ -9,7 +9,12 @@ from swiglu_kit.backends.ascend import Kernel, as_stored
 from . import Gradients, Operands, Saved, limit_of_saved, tiles
 
 _WRITTEN = ("y", "saved_gate", "saved_up")
-_FORWARD = Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up"))
+_FORWARD = {
+    "A": Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up")),
+    "B": Kernel(
+        __package__, "forward_b", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up")
+    ),
+}
 _ACTIVATION = Kernel(
     __package__,
     "backward_activation",
@@ -40,7 +45,7 @@ def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, li
     saved_gate, saved_up = saved or (None, None)
     adapt = tiles.ForwardTiles.unbiased if b_gate is None else None
     chosen = tiles.ASCEND_FORWARD.choose(y.itemsize, adapt, **_shape(operands))
-    _FORWARD(
+    _FORWARD[variant](
         x=operands.x,
         w_gate=operands.w_gate,
         w_up=operands.w_up,
@@ -52,7 +57,6 @@ def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, li
         tiles=chosen,
         biased=b_gate is not None,
         save=saved is not None,
-        variant=variant,
         limit=limit,
     )
 

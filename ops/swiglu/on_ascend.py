@@ -6,14 +6,17 @@ from swiglu_kit.backends.ascend import Kernel
 
 from . import tiles
 
-_FORWARD = Kernel(__package__, "forward", outputs=("y",), by_row=("gate", "up", "y"))
+_FORWARD = {
+    "A": Kernel(__package__, "forward", outputs=("y",), by_row=("gate", "up", "y")),
+    "B": Kernel(__package__, "forward_b", outputs=("y",), by_row=("gate", "up", "y")),
+}
 _BACKWARD = Kernel(__package__, "backward", outputs=("d_gate", "d_up"), by_row=("dy", "gate", "up", "d_gate", "d_up"))
 
 
 def forward(gate: Tensor, up: Tensor | None, y: Tensor, variant: str, limit: float | None) -> None:
     m, n = gate.shape
     chosen = tiles.ASCEND_FORWARD.choose(gate.itemsize, m=m, n=n)
-    _FORWARD(gate=gate, up=up, y=y, tiles=chosen, gated=up is not None, variant=variant, limit=limit)
+    _FORWARD[variant](gate=gate, up=up, y=y, tiles=chosen, gated=up is not None, limit=limit)
 
 
 def backward(

@@ -86,7 +86,7 @@ def forward_static(
     save: bool,
     limit: float | None,
 ):
-    """The same with variant B, compiled for one M. The last tile is cut to size."""
+    """The same with variant B, compiled for one M. `pypto.sigmoid` takes no tail, so the last tile is cut to size."""
     weights, saved = [w_gate, w_up, w_down], [saved_gate, saved_up] if save else []
     biases = _ready([b_gate, b_up, b_down], biased, tiles)
     tail = x.shape[0] % tiles.tile_m

@@ -7,17 +7,10 @@ import pypto
 from pypto import Tensor
 
 
-def sigmoid(tile: Tensor) -> Tensor:
-    """In 0.2.0 `pypto.sigmoid` takes no tail, so it gets the whole tile, and the rows that do not exist are dropped."""
-    copy = tile * 1.0  # only a temporary has room for them: a view of an input would be read past its end
-    whole = pypto.sigmoid(pypto.view(copy, tile.shape, [0, 0], valid_shape=tile.shape))
-    return pypto.view(whole, tile.shape, [0, 0], valid_shape=tile.valid_shape)
-
-
 def silu(gate: Tensor, variant: str) -> Tensor:
-    """gate * sigmoid(gate)."""
+    """gate * sigmoid(gate). Variant B needs a tile with no tail."""
     if variant == "B":
-        return gate * sigmoid(gate)
+        return gate * pypto.sigmoid(gate)
     # exp(-g), not exp(g): the latter overflows to inf/inf above 88.7
     return gate / (pypto.exp(gate * -1.0) + 1.0)
 

@@ -129,8 +129,7 @@ def simulated_rows(trial: Trial, pass_: str, variant: Variant, timer: Timer) -> 
         return [Row.of(trial, pass_, variant.name or pass_, default, note="no kernel ran").judged(verdicts)]
     rows = []
     for launch, own in zip(launches, _own_verdicts(launches, results, verdicts), strict=True):
-        name = launch.kernel.name if default else f"{launch.kernel.name}, {variant.name}"
-        row = Row.of(trial, pass_, name, default).judged(own, launch)
+        row = Row.of(trial, pass_, launch.kernel.name, default).judged(own, launch)
         if rule := launch.tiles.broken_rule(min(tensor.itemsize for tensor in launch.tensors.values())):
             row.warnings.append(f"its tile settings break a rule, so its simulated time cannot be trusted: {rule}")
         rows.append(timer.add(row, launch))
