@@ -79,7 +79,7 @@ def test_a_loop_that_stops_before_the_tail(target, tmp_path):
     assert all(part in table for part in ("rows 512-519", "only in the tail tile", "never written", "worst: y[512, 0]"))
 
 
-VECTOR_TILES = 'set_vector_tiles(tiles, crowded=limit is not None)'
+VECTOR_TILES = "set_vector_tiles(tiles, crowded=limit is not None, saving=save)"
 
 
 @backends("ascend")
@@ -87,6 +87,7 @@ VECTOR_TILES = 'set_vector_tiles(tiles, crowded=limit is not None)'
     ("old", "new", "buffer", "size"),
     [
         (VECTOR_TILES, "pypto.set_vec_tile_shapes(128, 512)", "UB", 192),
+        ("tiles, crowded=limit is not None, saving=save", "type(tiles)(vec_m=128, vec_n=512), False", "UB", 192),
         ("*tiles.cube()", "[128, 128], [128, 4096], [128, 128]", "L1", 512),
         ("*tiles.cube()", "[16, 16], [512, 512], [128, 128]", "L0B", 64),
     ],

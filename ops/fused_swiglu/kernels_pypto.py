@@ -52,7 +52,7 @@ def forward(
     gate_bias = ready_bias(b_gate, tiles) if biased else None
     up_bias = ready_bias(b_up, tiles) if biased else None
     pypto.set_cube_tile_shapes(*tiles.cube())
-    set_vector_tiles(tiles, crowded=limit is not None)
+    set_vector_tiles(tiles, crowded=limit is not None, saving=save)
     for row in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="row", submit_before_loop=biased):
         x_tile = row_tile(x, row, tiles.tile_m)
         gate = project(x_tile, w_gate, gate_bias, tiles, shared=save)
@@ -82,7 +82,7 @@ def forward_b(
     gate_bias = ready_bias(b_gate, tiles) if biased else None
     up_bias = ready_bias(b_up, tiles) if biased else None
     pypto.set_cube_tile_shapes(*tiles.cube())
-    set_vector_tiles(tiles, crowded=True)
+    set_vector_tiles(tiles, crowded=True, saving=save)
     ladder = tile_ladder(tiles.tile_m)
     for row, rows in pypto.loop_unroll(x.shape[0], unroll_list=ladder, name="rows", idx_name="row"):
         x_tile = whole_tile(x, row, rows)

@@ -46,6 +46,11 @@ class RecomputingTiles(PersistentTiles):
 class BiasedTiles(CubeTiles):
     cube_bias: bool = tunable(True, (False, True), "the cube adds the bias, for a load and room in L1; else the vector")
 
+    def vector(self, crowded: bool = False) -> tuple[int, int]:
+        tile = super().vector(crowded)
+        # Half of a square tile keeps the cube tile's rows, which simulates up to a tenth faster.
+        return (self.vec_m, self.vec_n // 2) if self.vec_m == self.vec_n != tile[0] else tile
+
 
 @dataclass(frozen=True)
 class ForwardTiles(BiasedTiles):

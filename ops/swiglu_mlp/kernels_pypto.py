@@ -32,7 +32,7 @@ def _mlp_rows(
 ):
     """The MLP of one tile of rows, written from `row` on. Weights and biases are gate's, up's and down's."""
     pypto.set_cube_tile_shapes(*tiles.cube())
-    set_vector_tiles(tiles, crowded=variant == "B" or limit is not None)
+    set_vector_tiles(tiles, crowded=variant == "B" or limit is not None, saving=bool(saved))
     gate = project(x, weights[0], biases[0], tiles, transposed[0], shared=True)
     up = project(x, weights[1], biases[1], tiles, transposed[1], shared=bool(saved))
     hidden = cast(swiglu(gate, up, variant, limit), x.dtype)

@@ -32,11 +32,11 @@ def stored_once(tile: Tensor, rows: SymbolicScalar) -> Tensor:
     return pypto.view(stored, tile.shape, [0, 0], valid_shape=[rows, tile.shape[1]])
 
 
-def set_vector_tiles(tiles: VectorTiles, crowded: bool) -> None:
-    """Sets the vector tile. A `crowded` path keeps more temporaries alive, so a large tile is halved for it."""
-    pypto.set_vec_tile_shapes(*tiles.vector(crowded))
-    if tiles.vector(crowded) != tiles.vector():
-        pypto.set_pass_options(**tiles.halves())
+def set_vector_tiles(tiles: VectorTiles, crowded: bool, saving: bool = False) -> None:
+    """Sets the vector tile. A `crowded` or `saving` path keeps more temporaries alive, so it halves a large one."""
+    pypto.set_vec_tile_shapes(*tiles.vector(crowded or saving))
+    if (options := tiles.task_options(crowded, saving)) != tiles.pass_options():
+        pypto.set_pass_options(**options)
 
 
 def cast(tensor: Tensor, dtype: pypto.DataType) -> Tensor:

@@ -61,20 +61,21 @@ def explain(folder: Path, status: int, launch: Launch) -> str:
     places = [
         (file, int(n)) for file, n in frames if file.startswith(f"{sources}{os.sep}") or file.endswith("_pypto.py")
     ]
-    call = ""
+    calls: tuple[str, ...] = ()
     if budget := broken_budget("\n".join(lines)):
         names = [name for name in _SIZED_BY.get(budget.buffer, ()) if hasattr(launch.tiles, name)]
-        call = "set_vec_tile_shapes" if budget.buffer == "UB" else "set_cube_tile_shapes"
+        calls = ("set_vec_tile_shapes", "set_vector_tiles") if budget.buffer == "UB" else ("set_cube_tile_shapes",)
         settings = ", ".join(f"{name}={getattr(launch.tiles, name)}" for name in names)
-        lines.insert(0, f"{budget}. Give {call} a smaller tile" + (f" (the settings have {settings})" * bool(names)))
-    for file, number in places or _suspects(sources / "kernels_pypto.py", launch.kernel.name, call):
+        hint = f" (the settings have {settings})" * bool(names)
+        lines.insert(0, f"{budget}. Give {calls[0]} a smaller tile{hint}")
+    for file, number in places or _suspects(sources / "kernels_pypto.py", launch.kernel.name, calls):
         linecache.checkcache(file)
         lines.append(f"at {file}:{number}: {linecache.getline(file, number).strip()}")
     return "\n  ".join(line.strip()[:500] for line in lines if line.strip())
 
 
-def _suspects(file: Path, kernel: str, call: str) -> list[tuple[str, int]]:
-    """The compiler's passes know no line. So this is where the kernel makes the call, or else its `def`."""
+def _suspects(file: Path, kernel: str, calls: tuple[str, ...]) -> list[tuple[str, int]]:
+    """The compiler's passes know no line. So this is where the kernel makes one of the calls, or else its `def`."""
     try:
         functions = {node.name: node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.FunctionDef)}
     except (OSError, SyntaxError):
@@ -83,7 +84,7 @@ def _suspects(file: Path, kernel: str, call: str) -> list[tuple[str, int]]:
         return []
     helpers = [functions[n.id] for n in ast.walk(functions[kernel]) if isinstance(n, ast.Name) and n.id in functions]
     for candidates in [functions[kernel]], helpers:
-        nodes = (node for function in candidates for node in ast.walk(function))
-        if numbers := {node.lineno for node in nodes if isinstance(node, ast.Attribute) and node.attr == call}:
+        called = (node.func for function in candidates for node in ast.walk(function) if isinstance(node, ast.Call))
+        if numbers := {node.lineno for node in called if ast.unparse(node).rpartition(".")[2] in calls}:
             return [(str(file), number) for number in sorted(numbers)]
     return [(str(file), functions[kernel].lineno)]

@@ -19,9 +19,7 @@ _MULTIPLIED_BYTE = 1 / 61  # of a matmul's smaller operand
 _TASK = 9000  # the scheduler's delay, and the last store
 _BIASED_TASK = 3000  # more, where the cube loads the bias
 _DISPATCH = 300  # of each task in the first wave
-_FINISHED_ELEMENT = (
-    0.2  # the vector work on the last wave's results, which nothing overlaps; half if the cube adds the bias
-)
+_FINISHED_ELEMENT = 0.2  # the last wave's vector work, which nothing overlaps; half if the cube adds the bias
 
 COLUMNS = (128, 96, 64, 48, 32)
 EVEN_COLUMNS = (128, 64, 32)  # those that never straddle two vector tiles

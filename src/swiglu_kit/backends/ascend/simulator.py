@@ -47,6 +47,14 @@ def _interpret(chunk: Launch, signature: str, every_pass: bool) -> None:
         chunk.tensors[name].copy_(values)
 
 
+def verify(launch: Launch) -> None:
+    """Raises unless the graph that leaves the compiler's passes computes what the traced one does."""
+    job = {"want": "numbers", "kernel": launch.kernel, "arguments": launch.arguments, "blanks": {}}
+    # Tiles sum in another order, which can flip a BF16's last place. PyPTO's default of 1e-3 is finer than that.
+    options = {"pass_verify_pass_filter": ["CodegenPreproc"], "pass_verify_error_tol": [2**-7, 1e-3]}
+    pool.submit(job | {"every_pass": True, "verify": options}, limits.timeout_s())
+
+
 def _signature(launch: Launch) -> str:
     """What the compiler sees of a launch."""
     static = {name: (t.dtype, t.shape[name in launch.kernel.by_row :]) for name, t in launch.tensors.items()}

@@ -46,9 +46,12 @@ class VectorTiles(Tiles):
     def pass_options(self) -> dict[str, Any]:
         return {"vec_nbuffer_setting": {-1: self.vec_nbuffer} | ({-2: 1} if self.merge_any else {})}
 
-    def halves(self) -> dict[str, Any]:
-        """The pass options that give tiles of half the size the same tasks."""
-        return replace(self, vec_nbuffer=2 * self.vec_nbuffer, merge_any=True).pass_options()
+    def task_options(self, crowded: bool, saving: bool) -> dict[str, Any]:
+        """The pass options that give halved tiles the same tasks. Saving gets short ones, since long ones spill."""
+        tile = self.vector(crowded or saving)
+        tiles = self if tile == self.vector() else replace(self, vec_nbuffer=2 * self.vec_nbuffer, merge_any=True)
+        most = max(1, _VECTOR_TILE // math.prod(tile)) if saving else tiles.vec_nbuffer
+        return replace(tiles, vec_nbuffer=min(tiles.vec_nbuffer, most)).pass_options()
 
     def one_wave(self, count: int) -> dict[str, Any]:
         """The pass options of a small loop whose `count` vector tiles should make one task for each core."""

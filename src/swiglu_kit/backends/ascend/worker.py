@@ -72,7 +72,7 @@ def _compute(job: dict[str, Any], folder: Path) -> Any:
         internals.interpret_on_host()
         stage = pypto.CompStage.CODEGEN_INSTRUCTION if job["every_pass"] else pypto.CompStage.TENSOR_GRAPH
         options["host_options"] = {"compile_stage": stage}
-        options["verify_options"] = {"enable_pass_verify": True, "pass_verify_pass_filter": []}
+        options["verify_options"] = {"enable_pass_verify": True, "pass_verify_pass_filter": []} | job.get("verify", {})
     else:
         internals.time_without_data()
         internals.draw_nothing()
@@ -81,6 +81,10 @@ def _compute(job: dict[str, Any], folder: Path) -> Any:
     jit(function, arguments["tiles"], pypto.RunMode.SIM, **options)(*values)
     if job["want"] == "time":
         return internals.read_tasks(folder), _sources(folder)
+    if "verify" in job:  # the verdict is only in the log
+        ctypes.CDLL(None).fflush(None)
+        if b"[ERROR]" in (log := (folder / "log").read_bytes()) or b"result PASS" not in log:
+            raise RuntimeError("PyPTO's verifier does not accept the tiled graph")
     return {name: arguments[name] for name in kernel.outputs if arguments[name] is not None}
 
 
