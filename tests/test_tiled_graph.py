@@ -2,26 +2,35 @@
 
 from dataclasses import replace
 
+import faulty
 import pytest
 import torch
 from support import CPU, backends, cases_of
 
+from swiglu_kit.backends import ascend
 from swiglu_kit.backends.ascend import simulator
 from swiglu_kit.errors import KernelError
 from swiglu_kit.tools import check
 from swiglu_kit.tools.trial import Trial
 
-ROWS = 128 + 64 + 8 + 3  # a tail, and every step of the ladder
+pytestmark = [backends("ascend"), pytest.mark.usefixtures("target")]
+
+ROWS = 203  # a tail
 SHAPES = {
     "silu": {"m": ROWS, "n": 72},
     "swiglu": {"m": ROWS, "n": 72},
     "fused_swiglu": {"m": ROWS, "k": 40, "n": 520},
     "swiglu_mlp": {"m": ROWS, "h": 40, "i": 520},
+    "swiglu_ffn_w8a8": {"m": ROWS, "h": 131, "i": 97},
+    "gmm_swiglu_quant": {"e": 2, "m": 16, "k": 128, "n": 512},  # groups with tails, and two tiles of scales
 }
 
 
-def launches_of(op, pass_="forward", **options):
-    trial = Trial(cases_of(op), SHAPES[op], "ascend", CPU, torch.bfloat16)
+def trial_of(op):
+    return Trial(cases_of(op), SHAPES[op], "ascend", CPU, torch.bfloat16)
+
+
+def launches_of(trial, pass_="forward", **options):
     return check.recorded(trial, pass_, trial.ours(**options))[1]
 
 
@@ -29,34 +38,54 @@ def verify(launch, **changes):
     simulator.verify(replace(launch, arguments=launch.arguments | changes))
 
 
-@backends("ascend")
-@pytest.mark.parametrize("op", SHAPES)
-def test_variant_b_on_ragged_rows(target, op):
-    [launch] = launches_of(op, variant="B")
+@pytest.mark.parametrize("op", [op for op in SHAPES if op != "silu"])
+def test_each_forward_with_a_limit(op):
+    [launch] = launches_of(trial_of(op), limit=1.5)
     verify(launch)
 
 
-@backends("ascend")
+def test_grouped_weights_that_are_not_k_major():
+    trial = trial_of("gmm_swiglu_quant")
+    trial.arguments["weight"] = trial.arguments["weight"].contiguous()
+    [launch] = launches_of(trial)
+    assert not launch.arguments["k_major"]
+    verify(launch)
+
+
+@pytest.mark.parametrize("op", ["silu", "swiglu", "fused_swiglu", "swiglu_mlp"])
+def test_variant_b(op):
+    [launch] = launches_of(trial_of(op), variant="B")
+    verify(launch)
+
+
 @pytest.mark.parametrize("op", ["fused_swiglu", "swiglu_mlp"])
 @pytest.mark.parametrize("limit", [None, 1.5])
-def test_saving_on_a_tail(target, op, limit):
-    [launch] = launches_of(op)
+def test_saving(op, limit):
+    [launch] = launches_of(trial_of(op))
     saved = {name: torch.zeros(ROWS, 520, dtype=torch.bfloat16) for name in ("saved_gate", "saved_up")}
     largest = replace(launch.tiles, vec_m=128, vec_n=128, vec_nbuffer=4, merge_any=True)
     verify(launch, **saved, save=True, limit=limit, tiles=largest)
 
 
-@backends("ascend")
-def test_the_fused_backward_on_a_tail(target):
-    launches = launches_of("fused_swiglu", "backward")
-    for launch in launches:
+@pytest.mark.parametrize(("op", "limit"), [("swiglu", 1.5), ("fused_swiglu", 1.5), ("swiglu_mlp", None)])
+def test_each_backward(op, limit):
+    for launch in launches_of(trial_of(op), "backward", limit=limit):
         verify(launch)
-    verify(launches[1], tiles=replace(launches[1].tiles, tile_m=128), one_tile=False)  # dw's padded running totals
 
 
-@backends("ascend")
-def test_a_tail_that_spills_is_rejected(target):
-    [launch] = launches_of("fused_swiglu")
-    spilling = replace(launch.tiles, vec_m=128, vec_n=128, cube_bias=False)
-    with pytest.raises(KernelError, match=r"(?s)verifier does not accept.*COPY_IN"):
-        verify(launch, tiles=spilling)
+def test_the_padded_running_totals_of_dw():
+    _, weights, _ = launches_of(trial_of("fused_swiglu"), "backward")
+    verify(weights, tiles=replace(weights.tiles, tile_m=128), one_tile=False)
+
+
+def test_a_tail_that_spills():
+    [launch] = launches_of(trial_of("fused_swiglu"))
+    verify(launch, tiles=replace(launch.tiles, vec_m=128, vec_n=128, cube_bias=False))
+
+
+def test_a_narrowing_view_that_the_compiler_drops_is_caught():
+    x = torch.randn(21, 64)
+    with ascend.record() as launches:
+        assert torch.equal(faulty.double(x, "narrowed"), 2 * x)
+    with pytest.raises(KernelError, match="verifier does not accept"):
+        verify(*launches)

@@ -116,7 +116,8 @@ def _decode_tokens(
     pypto.set_vec_tile_shapes(tiles.block_rows(k), BLOCK)
     values = decode(_rows(x, *span), block_exponents(_rows(x_scale, *span)))
     pypto.set_vec_tile_shapes(*tiles.row_vector(k))
-    return stored_once(pypto.reshape(values, [tiles.tile_m, k], valid_shape=[rows, k]), rows)
+    # The whole tile is reshaped, and narrowed after: PyPTO's verifier cannot follow a reshape of run-time size.
+    return stored_once(pypto.reshape(values, [tiles.tile_m, k]), rows)
 
 
 def _column_exponents(scales: Tensor, depth: int, columns: int) -> Tensor:

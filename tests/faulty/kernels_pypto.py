@@ -38,6 +38,9 @@ def double(x: Tensor([DYNAMIC, ...]), y: Tensor([DYNAMIC, ...]), tiles: VectorTi
             tile = _in_a_helper(tile)
         if fault == "shapes":
             tile = tile + pypto.view(x, [3, 5], [0, 0])  # shapes
+        if fault == "narrowed":
+            whole = pypto.view(tile * 1.0, tile.shape, [0, 0], valid_shape=tile.shape) + 0.0
+            tile = tile * 0.0 + pypto.view(whole, tile.shape, [0, 0], valid_shape=tile.valid_shape)
         if fault == "segfault":
             ctypes.string_at(0)  # segfault
         if fault == "hang":
