@@ -15,6 +15,7 @@ WORKSPACE_BYTES = 1 << 30
 _SPARE_ITERATIONS = 24  # for tails, and the small loops before and after
 _VECTOR_TILE = chip.UB_BYTES // (3 * 4)  # elements of a tile that fits UB three times in FP32
 _ROOMY = chip.UB_BYTES // (6 * 4)  # elements of a tile that fits UB six times in FP32
+_SAVED = chip.UB_BYTES // (2 * 4)  # elements of a saving task: the compiler loads all its gates and ups first
 _REDUCIBLE = 14 * 1024  # elements of a tile that fits UB three times in FP32, beside a row reduction's scratch
 
 
@@ -50,7 +51,7 @@ class VectorTiles(Tiles):
         """The pass options that give halved tiles the same tasks. Saving gets short ones, since long ones spill."""
         tile = self.vector(crowded or saving)
         tiles = self if tile == self.vector() else replace(self, vec_nbuffer=2 * self.vec_nbuffer, merge_any=True)
-        most = max(1, _VECTOR_TILE // math.prod(tile)) if saving else tiles.vec_nbuffer
+        most = max(1, _SAVED // math.prod(tile)) if saving else tiles.vec_nbuffer
         return replace(tiles, vec_nbuffer=min(tiles.vec_nbuffer, most)).pass_options()
 
     def one_wave(self, count: int) -> dict[str, Any]:
