@@ -167,8 +167,8 @@ FAULTS = [
             (f"{PYPTO_FFN}:quantize_rows", "x", QUANTIZE),
         ]
     ),
-    Fault("no tail", f"{PYPTO_SWIGLU}:forward_b", "(gate.shape[0],", "(gate.shape[0] // 8 * 8,", SWIGLU),
-    Fault("no tail", f"{PYPTO_FUSED}:forward_b", "(x.shape[0],", "(x.shape[0] // 8 * 8,", FUSED),
+    Fault("no tail", f"{PYPTO_SWIGLU}:forward_b", "gate.shape[0],", "gate.shape[0] - tiles.tile_m + 1,", SWIGLU),
+    Fault("no tail", f"{PYPTO_FUSED}:forward_b", "(0, x.shape[0],", "(0, x.shape[0] - tiles.tile_m + 1,", FUSED),
     Fault("no tail", f"{PYPTO_FUSED}:backward_activation", "dy.shape[0] + tiles.tile_m - 1",
           "dy.shape[0].max(tiles.tile_m)", GRAD),
     Fault("no tail", f"{PYPTO_MLP}:forward_static", "if tail > 0", "if end == 0",

@@ -10,7 +10,8 @@ from swiglu_kit.backends.ascend import kernel, npu, simulator
 pytestmark = backends("ascend")
 
 
-def test_more_rows_than_one_tensor_holds(target, numbers_only, monkeypatch):
+@pytest.mark.parametrize("variant", ["A", "B"])
+def test_more_rows_than_one_tensor_holds(target, numbers_only, monkeypatch, variant):
     cases, sizes, most = cases_of("fused_swiglu"), [], 40 * 64
     runner = simulator if target.interpreted else npu
     run = runner.run
@@ -23,7 +24,7 @@ def test_more_rows_than_one_tensor_holds(target, numbers_only, monkeypatch):
     monkeypatch.setattr(runner, "run", noted)
     trial = target.trial(cases, {"m": 45, "k": 16, "n": 64})
     with row_tiles_of(cases, 16):
-        assert_right(trial, step(trial))
+        assert_right(trial, step(trial, trial.ours(variant=variant)))
     assert max(sizes) <= most
 
 

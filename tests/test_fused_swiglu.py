@@ -36,16 +36,17 @@ def test_other_dtypes(target, dtype):
 
 @backends("ascend")
 @pytest.mark.parametrize("limit", [None, 1.5])
-def test_variant_b_covers_every_step_of_its_tile_ladder(target, limit):
-    trial = target.trial(CASES, {"m": 2 * 128 + 64 + 2 * 8 + 3, "k": 24, "n": 40})
+def test_variant_b_with_a_last_tile_that_overlaps(target, limit):
+    trial = target.trial(CASES, {"m": 2 * 128 + 3, "k": 24, "n": 40})
     trial.arguments["limit"] = limit
     with row_tiles_of(CASES, 128):
         assert_forward_right(trial, variant="B")
 
 
 @backends("ascend")
-def test_variant_b_with_a_tile_that_64_does_not_divide(target, numbers_only):
-    trial = target.trial(CASES, {"m": 96 + 37, "k": 24, "n": 40})
+@pytest.mark.parametrize("m", [3, 95, 96])
+def test_variant_b_with_no_more_rows_than_a_tile(target, m):
+    trial = target.trial(CASES, {"m": m, "k": 24, "n": 40})
     with row_tiles_of(CASES, 96):
         assert_forward_right(trial, variant="B")
 

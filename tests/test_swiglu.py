@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from support import assert_right, assert_same_bits, backends, cases_of, dtype_for, row_tiles_of, sample, step
+from support import (
+    assert_right,
+    assert_same_bits,
+    backends,
+    cases_of,
+    dtype_for,
+    guarded_outputs,
+    row_tiles_of,
+    sample,
+    step,
+)
 
 from swiglu_kit import kernel_registry, silu, swiglu
 from swiglu_kit.arguments import FLOATS
@@ -90,9 +100,10 @@ def test_the_first_half_of_a_packed_activation_is_the_gate(target):
 
 
 @backends("ascend")
-def test_variant_b_covers_every_step_of_its_tile_ladder(target):
-    trial = target.trial(SWIGLU, {"m": 2 * 128 + 64 + 2 * 8 + 3, "n": 40})
-    with row_tiles_of(SWIGLU, 128):
+@pytest.mark.parametrize("m", [1, 127, 2 * 128 + 3])
+def test_variant_b_with_rows_that_fill_no_last_tile(target, m):
+    trial = target.trial(SWIGLU, {"m": m, "n": 40})
+    with row_tiles_of(SWIGLU, 128), guarded_outputs():
         assert_right(trial, {"forward": trial.forward(trial.ours(variant="B"))})
 
 

@@ -6,7 +6,7 @@ x is [M, K] with M known at run time, weights are [K, N], biases [1, N], and the
 import pypto
 from pypto import DYNAMIC, Tensor
 
-from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, set_vector_tiles, tile_ladder, whole_tile
+from swiglu_kit.atoms.rows_pypto import cast, fp32, moved_back, row_tile, set_vector_tiles, whole_tile
 from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu, swiglu_backward
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
 
@@ -78,14 +78,14 @@ def forward_b(
     save: bool,
     limit: float | None,
 ):
-    """The same with variant B. `pypto.sigmoid` takes no tail, so ever smaller whole tiles cover the rows."""
+    """The same with variant B. `pypto.sigmoid` takes no tail, so the last tile overlaps the one before."""
     gate_bias = ready_bias(b_gate, tiles) if biased else None
     up_bias = ready_bias(b_up, tiles) if biased else None
     pypto.set_cube_tile_shapes(*tiles.cube())
     set_vector_tiles(tiles, crowded=True, saving=save)
-    ladder = tile_ladder(tiles.tile_m)
-    for row, rows in pypto.loop_unroll(x.shape[0], unroll_list=ladder, name="rows", idx_name="row"):
-        x_tile = whole_tile(x, row, rows)
+    for start in pypto.loop(0, x.shape[0], tiles.tile_m, name="rows", idx_name="start", submit_before_loop=biased):
+        row = moved_back(x, start, tiles.tile_m)
+        x_tile = whole_tile(x, row, tiles.tile_m)
         gate = project(x_tile, w_gate, gate_bias, tiles, shared=save)
         up = project(x_tile, w_up, up_bias, tiles, shared=save)
         y[row:, 0:] = cast(swiglu(gate, up, "B", limit), y.dtype)

@@ -9,11 +9,10 @@ from swiglu_kit.backends.ascend import Kernel, as_stored
 from . import Gradients, Operands, Saved, limit_of_saved, tiles
 
 _WRITTEN = ("y", "saved_gate", "saved_up")
+_BY_ROW, _MULTIPLIED = ("x", *_WRITTEN), ("x", "w_gate", "w_up")
 _FORWARD = {
-    "A": Kernel(__package__, "forward", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up")),
-    "B": Kernel(
-        __package__, "forward_b", outputs=_WRITTEN, by_row=("x", *_WRITTEN), multiplied=("x", "w_gate", "w_up")
-    ),
+    "A": Kernel(__package__, "forward", outputs=_WRITTEN, by_row=_BY_ROW, multiplied=_MULTIPLIED),
+    "B": Kernel(__package__, "forward_b", outputs=_WRITTEN, by_row=_BY_ROW, multiplied=_MULTIPLIED, whole_tiles=True),
 }
 _ACTIVATION = Kernel(
     __package__,

@@ -6,7 +6,7 @@ Without `gated` there is no `up`, and the kernels compute silu(gate) and its gra
 import pypto
 from pypto import DYNAMIC, Tensor
 
-from swiglu_kit.atoms.rows_pypto import cast, fp32, row_tile, set_vector_tiles, tile_ladder, whole_tile
+from swiglu_kit.atoms.rows_pypto import cast, fp32, moved_back, row_tile, set_vector_tiles, whole_tile
 from swiglu_kit.atoms.swiglu_pypto import swiglu, swiglu_backward
 from swiglu_kit.backends.ascend.tiles import VectorTiles
 
@@ -35,12 +35,12 @@ def forward_b(
     gated: bool,
     limit: float | None,
 ):
-    """y = gate * sigmoid(gate) * up: variant B. `pypto.sigmoid` takes no tail, so whole tiles cover the rows."""
+    """y = gate * sigmoid(gate) * up: variant B. `pypto.sigmoid` takes no tail, so the last tile overlaps another."""
     set_vector_tiles(tiles, crowded=True)
-    ladder = tile_ladder(tiles.tile_m)
-    for row, rows in pypto.loop_unroll(gate.shape[0], unroll_list=ladder, name="rows", idx_name="row"):
-        gate_tile = fp32(whole_tile(gate, row, rows))
-        up_tile = fp32(whole_tile(up, row, rows)) if gated else None
+    for start in pypto.loop(0, gate.shape[0], tiles.tile_m, name="rows", idx_name="start"):
+        row = moved_back(gate, start, tiles.tile_m)
+        gate_tile = fp32(whole_tile(gate, row, tiles.tile_m))
+        up_tile = fp32(whole_tile(up, row, tiles.tile_m)) if gated else None
         y[row:, 0:] = cast(swiglu(gate_tile, up_tile, "B", limit), y.dtype)
 
 

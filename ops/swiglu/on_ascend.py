@@ -8,7 +8,7 @@ from . import tiles
 
 _FORWARD = {
     "A": Kernel(__package__, "forward", outputs=("y",), by_row=("gate", "up", "y")),
-    "B": Kernel(__package__, "forward_b", outputs=("y",), by_row=("gate", "up", "y")),
+    "B": Kernel(__package__, "forward_b", outputs=("y",), by_row=("gate", "up", "y"), whole_tiles=True),
 }
 _BACKWARD = Kernel(__package__, "backward", outputs=("d_gate", "d_up"), by_row=("dy", "gate", "up", "d_gate", "d_up"))
 

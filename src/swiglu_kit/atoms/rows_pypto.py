@@ -1,7 +1,5 @@
 """AT-20, tail blocks, in PyPTO: how a kernel reads a tensor whose row count is known only at run time."""
 
-import math
-
 import pypto
 from pypto import SymbolicScalar, Tensor
 
@@ -15,14 +13,13 @@ def row_tile(tensor: Tensor, row: SymbolicScalar, tile_m: int, width: int | None
 
 
 def whole_tile(tensor: Tensor, row: SymbolicScalar, rows: int) -> Tensor:
-    """`rows` rows from `row` on, all of which exist: for a `loop_unroll` over `tile_ladder`."""
+    """`rows` rows from `row` on, all of which exist."""
     return pypto.view(tensor, [rows, tensor.shape[1]], [row, 0])
 
 
-def tile_ladder(tile_m: int) -> list[int]:
-    """Tile heights that cover any row count exactly. Each is compiled apart, so there are few."""
-    # Each divides the one before: else `loop_unroll` runs a step past the last row.
-    return sorted({tile_m, math.gcd(tile_m, 64), math.gcd(tile_m, 8), 1}, reverse=True)
+def moved_back(tensor: Tensor, row: SymbolicScalar, tile_m: int) -> SymbolicScalar:
+    """Where a tile starts if it is to have no tail. The launcher's `Kernel` needs `whole_tiles=True`."""
+    return row.min(tensor.shape[0] - tile_m)
 
 
 def stored_once(tile: Tensor, rows: SymbolicScalar) -> Tensor:

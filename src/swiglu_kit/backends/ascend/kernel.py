@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ class Kernel:
 
     `by_row` names the tensors whose rows are independent of one another. An output that is not among them is a sum
     over rows, which the kernel must cast to that output's own dtype. `multiplied` names the matmuls' operands.
+    With `whole_tiles`, its `tile_m` is never more than the rows that it gets.
     """
 
     package: str
@@ -29,6 +30,7 @@ class Kernel:
     by_row: tuple[str, ...]
     multiplied: tuple[str, ...] = ()
     chip: str = "910B"
+    whole_tiles: bool = False
 
     def function(self) -> Callable[..., None]:
         return getattr(importlib.import_module(".kernels_pypto", self.package), self.name)
@@ -42,7 +44,7 @@ class Kernel:
             simulator.check_size(given)
         # PyPTO reads no strides.
         dense = {name: v.detach().contiguous() for name, v in arguments.items() if isinstance(v, torch.Tensor)}
-        launch = Launch(self, arguments | dense)
+        launch = Launch(self, arguments | dense).within_rows()
         if _recordings:
             _recordings[-1].launches.append(launch)
             if not _recordings[-1].compute:
@@ -92,11 +94,21 @@ class Launch:
     def device(self) -> torch.device:
         return next(iter(self.tensors.values())).device
 
+    @property
+    def rows(self) -> int:
+        return next((len(tensor) for name, tensor in self.tensors.items() if name in self.kernel.by_row), 1)
+
+    def within_rows(self) -> "Launch":
+        """With a tile that the rows fill, if the kernel needs one. A power of two, so that few are compiled."""
+        if not self.kernel.whole_tiles or self.tiles.tile_m <= self.rows:
+            return self
+        tiles = replace(self.tiles, tile_m=1 << self.rows.bit_length() - 1)
+        return Launch(self.kernel, self.arguments | {"tiles": tiles})
+
     def in_parts(self, step: int, run: Callable[["Launch"], None]) -> None:
         """Runs it `step` rows at a time. Each part's share of a sum stays in FP32, so the total is still cast once."""
-        kernel, tensors = self.kernel, self.tensors
+        kernel, tensors, rows = self.kernel, self.tensors, self.rows
         by_row = [name for name in kernel.by_row if name in tensors]
-        rows = len(tensors[by_row[0]]) if by_row else 1
         if rows <= step:
             return run(self)
         summed = [name for name in kernel.outputs if name in tensors and name not in by_row]
@@ -104,7 +116,7 @@ class Launch:
         for start in range(0, rows, step):
             part = {name: tensors[name][start : start + step] for name in by_row}
             shares = {name: torch.full_like(total, torch.nan) for name, total in totals.items()}
-            run(Launch(kernel, self.arguments | part | shares))
+            run(Launch(kernel, self.arguments | part | shares).within_rows())
             for name, share in shares.items():
                 totals[name] += share
         for name, total in totals.items():
