@@ -109,17 +109,39 @@ def test_many_rows_get_a_k_major_copy_of_their_weights(target, monkeypatch):
     assert_right(trial, step(trial))
 
 
+def with_padded_saves(target, monkeypatch, name, m, n, layout="weight.T"):
+    monkeypatch.setattr("swiglu_kit.ops.fused_swiglu.PADDED_ON", (target.device.type,))
+    widths = {"k": 40, "n": n} if name == "fused_swiglu" else {"h": 40, "i": n}
+    return with_biases(laid_out(target, name, {"m": m, **widths}, layout))
+
+
 @on_triton
 @pytest.mark.parametrize("m", [9, 70], ids=["apart", "merged"])
 @pytest.mark.parametrize("name", ["fused_swiglu", "swiglu_mlp"])
 def test_nan_in_the_padding_of_saved_gate_and_up_reaches_no_gradient(target, monkeypatch, name, m):
-    def as_on_a_gpu(x, n):
-        return [x.new_full((len(x), 64), math.nan)[:, :n] for _ in range(2)]
+    trial = with_padded_saves(target, monkeypatch, name, m, 13)
+    with outputs.poisoned():
+        assert_right(trial, step(trial))
 
-    monkeypatch.setattr("swiglu_kit.ops.fused_swiglu.allocate_saved", as_on_a_gpu)
-    widths = {"k": 40, "n": 13} if name == "fused_swiglu" else {"h": 40, "i": 13}
-    trial = with_biases(laid_out(target, name, {"m": m, **widths}, "weight.T"))
-    assert_right(trial, step(trial))
+
+@on_triton
+@pytest.mark.parametrize(("n", "padded"), [(16, 16), (13, 16), (65, 72), (520, 520), (515, 576)])
+def test_padding_adds_little_to_what_is_saved(target, monkeypatch, n, padded):
+    trial, sizes = with_padded_saves(target, monkeypatch, "fused_swiglu", 3, n), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.untyped_storage().nbytes()), lambda t: t):
+        trial.start_backward(trial.ours())
+    assert sizes[-2:] == [3 * padded * trial.dtype.itemsize] * 2
+
+
+@on_triton
+@pytest.mark.parametrize("name", ["fused_swiglu", "swiglu_mlp"])
+def test_a_compiled_step_may_offload_padded_gate_and_up(target, monkeypatch, name):
+    """Offloading brings a view back dense, and a compiled backward asserts the strides that it was traced with."""
+    trial = with_padded_saves(target, monkeypatch, name, 5, 13, "[K, N]")
+    # A cached graph would be one that was traced with no padding.
+    with torch._inductor.config.patch(force_disable_caches=True), torch.autograd.graph.save_on_cpu(pin_memory=True):
+        results = step(trial, torch.compile(trial.ours(), fullgraph=True, dynamic=False))
+    assert_right(trial, results)
 
 
 @on_triton

@@ -31,6 +31,7 @@ class Gradients(NamedTuple):
 
 
 Saved = tuple[Tensor, Tensor]  # gate and up, [M, N] in the operands' dtype
+PADDED_ON = ("cuda",)  # the devices that write and read them faster with their rows aligned
 
 
 def fused_swiglu(
@@ -77,10 +78,17 @@ def limit_of_saved(limit: float | None, dtype: torch.dtype) -> float | None:
 
 
 def allocate_saved(x: Tensor, n: int) -> list[Tensor]:
-    """Gate and up. A GPU writes and reads them faster with their rows aligned."""
-    if n % 8 == 0 or not x.is_cuda:
-        return [outputs.empty(x, (x.shape[0], n)) for _ in range(2)]
-    return [outputs.empty(x, (x.shape[0], n + -n % 64))[:, :n] for _ in range(2)]
+    """Room for gate and up. It is saved whole: a hook that copies a view would change strides that were compiled in."""
+    if n % 8 and x.device.type in PADDED_ON:
+        n += -n % (64 if n > 512 else 8)  # to a cache line where that wastes little, else to one load
+    return [outputs.empty(x, (x.shape[0], n)) for _ in range(2)]
+
+
+def saved_in(n: int, gate: Any = None, up: Any = None) -> Saved | None:
+    """Gate and up without their padding, if they are saved."""
+    if gate is None:
+        return None
+    return (gate, up) if gate.shape[1] == n else (gate[:, :n], up[:, :n])
 
 
 def _allocate(x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Any, b_up: Any, save: bool, *_: Any) -> list[Tensor]:
@@ -103,7 +111,7 @@ def _compute(
     kernels, operands = backends.load(__name__, backend, x.device), Operands(x, w_gate, w_up, b_gate, b_up)
     y, *saved = results = _allocate(*operands, save)
     if y.numel():
-        kernels.forward(operands, y, tuple(saved) or None, variant, limit)
+        kernels.forward(operands, y, saved_in(y.shape[1], *saved), variant, limit)
     return results
 
 
@@ -129,9 +137,7 @@ def _compute_gradients(
     if not dy.numel():
         return [gradient.zero_() for gradient in gradients]
     targets = Gradients(*outputs.spread(gradients, wanted))
-    backends.load(__name__, backend, x.device).backward(
-        dy, operands, None if gate is None else (gate, up), targets, limit
-    )
+    backends.load(__name__, backend, x.device).backward(dy, operands, saved_in(dy.shape[1], gate, up), targets, limit)
     return gradients
 
 

@@ -69,7 +69,7 @@ def _compute(
     kernels, operands = backends.load(__name__, backend, x.device), Operands(x, w_gate, w_up, b_gate, b_up)
     y, *saved = results = _allocate(*operands, w_down, b_down, save)
     if y.numel():
-        kernels.forward(operands, w_down, b_down, y, tuple(saved) or None, variant, limit)
+        kernels.forward(operands, w_down, b_down, y, fused.saved_in(w_down.shape[0], *saved), variant, limit)
     return results
 
 
@@ -94,7 +94,7 @@ def _compute_gradients(
         return [gradient.zero_() for gradient in gradients]
     *inner, dw_down, db_down = outputs.spread(gradients, wanted)
     backends.load(__name__, backend, x.device).backward(
-        dy, operands, w_down, None if gate is None else (gate, up), Gradients(*inner), dw_down, db_down, limit
+        dy, operands, w_down, fused.saved_in(w_down.shape[0], gate, up), Gradients(*inner), dw_down, db_down, limit
     )
     return gradients
 
