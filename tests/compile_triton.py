@@ -6,12 +6,11 @@ It prints each kernel's name and shared memory as JSON. With `all`, the tiles of
 import json
 import sys
 
+import no_gpu
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from swiglu_kit import backends, fused_swiglu, kernel_registry, swiglu_mlp
+from swiglu_kit import fused_swiglu, kernel_registry, swiglu_mlp
 from swiglu_kit.backends.triton import cublas, launch, layouts
 from swiglu_kit.backends.triton.tiles import MatmulTiles
 from swiglu_kit.ops.gmm_swiglu_quant import tiles as gmm_tiles
@@ -22,19 +21,6 @@ from swiglu_kit.tools.trial import Trial
 CAPABILITY, SHARED_BYTES = int(sys.argv[1]), int(sys.argv[2])
 LIMIT = 7.0 if CAPABILITY == 90 else None
 compiled = set()
-
-
-class Target:
-    """What Triton asks of a driver in order to compile."""
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", CAPABILITY, 32)
 
 
 def compile_only(self, *arguments, warmup, run=JITFunction.run, **options):
@@ -48,10 +34,7 @@ def launch_all(cases):
         trial.run(pass_, trial.ours(**variant.keywords, limit=LIMIT))
 
 
-triton.runtime.driver.set_active(Target())
-JITFunction.run = compile_only
-launch._card = lambda device: launch.Card(108, SHARED_BYTES, CAPABILITY)
-backends.obstacle = lambda backend, device: None
+no_gpu.target(launch.Card(108, SHARED_BYTES, CAPABILITY), compile_only)
 done = set()
 for name in kernel_registry.names():
     cases = kernel_registry.get_op(name).cases

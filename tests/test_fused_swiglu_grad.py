@@ -84,6 +84,17 @@ def test_many_more_rows_than_columns(target, recompute, wanted, k, n, monkeypatc
     assert_right(trial, step(trial, trial.ours(recompute=recompute), wanted))
 
 
+@backends("triton")
+def test_chunks_add_to_dw_in_fp32(target, monkeypatch):
+    """All but the last three rows cancel, so that one chunk's share rounded to 16 bits swamps the result."""
+    monkeypatch.setattr(tiles, "CHUNK_BYTES", 1)
+    half = 640
+    trial = target.trial(CASES, {"m": 2 * half + 3, "k": 32, "n": 64})
+    x, dy = trial.arguments["x"], trial.dy(torch.empty(2 * half + 3, 64))
+    x[half:-3], dy[half:-3] = x[:half], -dy[:half]
+    assert_step_right(trial, recompute=True)
+
+
 @backends("ascend")
 @pytest.mark.parametrize("chunked", [False, True], ids=["one simulation", "chunks"])
 def test_sums_over_many_small_tiles(target, chunked, numbers_only, monkeypatch):

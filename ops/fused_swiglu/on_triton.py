@@ -26,7 +26,7 @@ from swiglu_kit.backends.triton.layouts import (
 )
 from swiglu_kit.backends.triton.linear import SUMMED_COLUMNS, Sums, reads_shifted, shifted_sums
 from swiglu_kit.backends.triton.replay import replayed
-from swiglu_kit.backends.triton.tiles import PersistentTiles
+from swiglu_kit.backends.triton.tiles import PersistentTiles, row_class
 from swiglu_kit.backends.triton.waves import GatedTiles
 from swiglu_kit.tiles import TileTable
 
@@ -185,7 +185,8 @@ def _backward_merged(
     x, w_gate, w_up, _, _ = operands
     (m, k), n = x.shape, dy.shape[1]
     # Chunks are deep enough to pay for adding to dw.
-    step = even_chunks(m, m if saved is not None else max(tiles.CHUNK_BYTES // (2 * n * x.itemsize), 4 * k))
+    most = m if saved is not None else max(tiles.CHUNK_BYTES // (2 * n * x.itemsize), 4 * k)
+    step = even_chunks(m, most)
     room, weights, dw = room_for_two(x, min(step, m), n), None, None
     if gradients.x is not None:
         weights = side_by_side(w_gate, w_up, is_transposed(w_gate))
@@ -201,7 +202,7 @@ def _backward_merged(
         _activation_backward(dy[rows], own, saved, halves(d_both, n), own_y, own_db, limit)
         if gradients.x is not None and weights is not None:
             zero_gaps(d_both, n)
-            product(d_both, weights.T, gradients.x[rows])
+            product(d_both, weights.T, gradients.x[rows], rows=min(m, most))
         if dw is not None:
             product(d_both.T, widened(own.x), dw, add=dw if start else None)
     if dw is None:
@@ -226,5 +227,5 @@ def backward(
     """Also writes the forward's result again into `y`, if one is given: a describable matrix, which may be dy."""
     m, n = dy.shape
     both_or_neither = (gradients.w_gate is None) == (gradients.w_up is None)
-    merged = m > 4 * n and both_or_neither
+    merged = row_class(m) > 4 * n and both_or_neither  # by class, as kernels are compiled ahead
     (_backward_merged if merged else _backward_apart)(dy, operands, saved, gradients, y, limit)

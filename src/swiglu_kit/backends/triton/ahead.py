@@ -58,16 +58,26 @@ def _blank(tensor: Tensor, rows: int | None) -> Tensor:
     return torch.empty(size, dtype=tensor.dtype, device="meta").as_strided(shape, tensor.stride(), offset)
 
 
-def _compile(launcher: Callable[..., None], arguments: tuple[Any, ...], by_row: set[int], device: torch.device) -> None:
+def by_row_tensors(pick_by_row: Callable[..., tuple[Any, ...]], arguments: tuple[Any, ...]) -> list[Tensor]:
+    return [leaf for leaf in _leaves(pick_by_row(*arguments)) if isinstance(leaf, Tensor)]
+
+
+def rehearse(launcher: Callable[..., None], arguments: tuple[Any, ...], by_row: set[int], counts: list[int]) -> None:
+    """Runs it on blank tensors for each row count. `by_row` has the ids of those with a row for each token."""
+
     def with_rows(rows: int) -> Any:
         return tree_map_only(Tensor, lambda tensor: _blank(tensor, rows if id(tensor) in by_row else None), arguments)
 
+    for rows in counts:
+        launcher(*with_rows(rows))
+
+
+def _compile(launcher: Callable[..., None], arguments: tuple[Any, ...], by_row: set[int], device: torch.device) -> None:
     state.device, state.kernels = device, set()
     try:
         with ThreadPoolExecutor() as threads:
             with triton.AsyncCompileMode(threads):
-                for rows in ROW_CLASSES:
-                    launcher(*with_rows(rows))
+                rehearse(launcher, arguments, by_row, ROW_CLASSES)
             # Triton 3.6 also builds a C launcher for each list of argument types.
             new = [kernel.result() for kernel in state.kernels if isinstance(kernel, triton.FutureKernel)]
             list(
@@ -88,7 +98,7 @@ def compiled_ahead(pick_by_row: Callable[..., tuple[Any, ...]]) -> Callable[[_La
             # Checks and searches try many shapes and settings once each. A plan must hold the real call alone.
             if state.inside or outputs.poisoning() or TileTable.overrides or recording.state.recorder:
                 return launcher(*arguments)
-            tensors = [leaf for leaf in _leaves(pick_by_row(*arguments)) if isinstance(leaf, Tensor)]
+            tensors = by_row_tensors(pick_by_row, arguments)
             by_row, device = set(map(id, tensors)), tensors[0].device
             signature = device, *(_without_rows(leaf, by_row) for leaf in _leaves(arguments))
             state.inside = True

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from swiglu_kit.backends.triton.layouts import ALIGNMENT, as_stored, describable, is_transposed
+from swiglu_kit.backends.triton.layouts import aligned, as_stored, describable, is_transposed
 from swiglu_kit.backends.triton.linear import Sums, empty_sums, project
 from swiglu_kit.backends.triton.recording import torch_step
 from swiglu_kit.backends.triton.tiles import ProductTiles
@@ -13,17 +13,20 @@ OURS_PAYS = 1 << 24  # multiplications, from which cuBLAS is slower on unaligned
 
 def suits_cublas(matrix: Tensor) -> bool:
     lines = as_stored(matrix)
-    return describable(lines) and lines.shape[1] * lines.itemsize % ALIGNMENT == 0
+    return describable(lines) and aligned(lines, lines.shape[1]) == lines.shape[1]
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None = None) -> None:
-    """out = a @ b + add. `out` has the operands' dtype or is FP32. `add` is `out`, or a bias for a row-major one."""
+def product(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None = None, rows: int | None = None) -> None:
+    """out = a @ b + add. `out` has the operands' dtype or is FP32. `add` is `out`, or a bias for a row-major one.
+
+    A chunk gives the `rows` to choose settings for, since its own height was not compiled ahead.
+    """
     if a.itemsize == 4 or a.numel() * b.shape[1] < OURS_PAYS or all(map(suits_cublas, (a, b, out))):
         torch_step(_multiply, a, b, out, add)
     elif is_transposed(out):
         product(b.T, a.T, out.T, None if add is None else add.T)
     else:
-        project(ProductTiles.ruled(a.itemsize, len(a), *b.shape), a, b, out, add=add)
+        project(ProductTiles.ruled(a.itemsize, rows or len(a), *b.shape), a, b, out, add=add, rows=rows)
 
 
 def whole_sums(x: Tensor, weight: Tensor) -> Sums:

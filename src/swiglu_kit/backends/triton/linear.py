@@ -49,9 +49,9 @@ def reads_shifted(x: Tensor, weight: Tensor) -> bool:
     return few and lines.stride(1) == 1 and not describable(lines)
 
 
-def _splits(t: LinearTiles, x: Tensor, depth: int, columns: int) -> int:
+def _splits(t: LinearTiles, x: Tensor, depth: int, columns: int, rows: int | None = None) -> int:
     """Few tokens make too few blocks to fill the card, so K is split."""
-    blocks = cdiv(row_class(len(x)), t.block_m) * cdiv(columns, t.block_n)
+    blocks = cdiv(row_class(rows or len(x)), t.block_m) * cdiv(columns, t.block_n)
     room = t.programs * card(x.device).multiprocessors // blocks
     return max(1, min(room, _MOST_SPLITS, next_power(cdiv(depth, t.block_k) + 1) // 2))
 
@@ -106,25 +106,34 @@ def shifted_sums(x: Tensor, weight: Tensor) -> Sums:
     return sums
 
 
-def partial_sums(t: LinearTiles, x: Tensor, weight: Tensor) -> Sums:
+def partial_sums(t: LinearTiles, x: Tensor, weight: Tensor, rows: int | None = None) -> Sums:
     """x @ weight, for a kernel that adds the splits and goes on."""
     if reads_shifted(x, weight):
         return shifted_sums(x, weight)
     t = _fitted(t, x, weight)
-    sums = empty_sums(x, weight.shape[1], _splits(t, x, *weight.shape))
+    sums = empty_sums(x, weight.shape[1], _splits(t, x, len(weight), weight.shape[1], rows))
     _linear(t, x, weight, sums.base, (None, None, None))
     return sums
 
 
 def project(
-    t: LinearTiles, x: Tensor, weight: Tensor, y: Tensor, scales: _Scales | None = None, add: Tensor | None = None
+    t: LinearTiles,
+    x: Tensor,
+    weight: Tensor,
+    y: Tensor,
+    scales: _Scales | None = None,
+    add: Tensor | None = None,
+    rows: int | None = None,
 ) -> None:
-    """y = (x @ weight) * scales + add, into a row-major y. `add` is a bias, or a matrix, which may be y."""
+    """y = (x @ weight) * scales + add, into a row-major y. `add` is a bias, or a matrix, which may be y.
+
+    K is split as for `rows` rows, if that is given.
+    """
     (m, n), t = y.shape, _fitted(t, x, weight)
     vectors = (None, None) if scales is None else (scale.contiguous() for scale in scales)
     finish = *vectors, None if add is None else strided(add.as_strided((m, n), (0, *add.stride())[-2:]))
-    split = len(weight) * x.itemsize >= _SPLIT_PAYS and _splits(t, x, *weight.shape) > 1
+    split = len(weight) * x.itemsize >= _SPLIT_PAYS and _splits(t, x, len(weight), n, rows) > 1
     if not split and not reads_shifted(x, weight):
         return _linear(t, x, weight, y, finish)
-    arguments = partial_sums(t, x, weight), *finish, strided(y), m, n, SUMMED_COLUMNS
+    arguments = partial_sums(t, x, weight, rows), *finish, strided(y), m, n, SUMMED_COLUMNS
     launch(linear_triton.add_splits, (m * cdiv(n, SUMMED_COLUMNS),), y.device, *arguments, num_warps=1)
