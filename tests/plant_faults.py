@@ -196,8 +196,7 @@ FAULTS = [
     Fault(SUM, f"{TRITON_LINEAR}:_finished", "result = sums\n", f"result = sums{IN_BF16}\n", MLP),
     Fault(SUM, f"{TRITON_LINEAR}:add_splits", "_finished(total", f"_finished(total{IN_BF16}", PATHS),
     Fault(SUM, f"{TRITON_GMM}:grouped_swiglu", "tokens, both)", f"tokens, both{IN_BF16})", GMM),
-
-    Fault(SUM, f"{TRITON_GMM}:grouped_swiglu", "weights.T, both)", f"weights.T, both{IN_BF16})", PATHS),
+    Fault(SUM, "atoms/blocks_triton:wide_product", "weights, both,", f"weights, both{IN_BF16},", PATHS),
     Fault(SUM, f"{TRITON_GMM}:_add_half", "tokens, total)", f"tokens, total{IN_BF16})", PATHS),
     Fault("stale scales", f"{TRITON_GMM}:_products_in_turn", "depth // 64 + 1,", "depth // 64,", PATHS),
     Fault(SWAP, f"{TRITON_GMM}:_products_in_turn", "return gate, up", "return up, gate", PATHS),

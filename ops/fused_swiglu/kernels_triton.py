@@ -19,6 +19,7 @@ from swiglu_kit.atoms.blocks_triton import (
     own_block,
     store_block,
     store_transposed,
+    wide_product,
 )
 from swiglu_kit.atoms.linear_triton import load_sums
 from swiglu_kit.atoms.swiglu_triton import for_backward, swiglu, swiglu_backward
@@ -65,10 +66,7 @@ def _project(
             up = tl.dot(tokens, load_weights(w_up, depth, column, k_major).T, up, input_precision=precision)
         gate, up = gate.T, up.T
     else:
-        both = tl.zeros((block_m, 2 * block_n), tl.float32)
-        for depth in range(0, k, block_k):
-            weights = w_gate.load([0, column, depth]).reshape(2 * block_n, block_k).T
-            both = tl.dot(x.load([row, depth]), weights, both, input_precision=precision)
+        both = wide_product(x, w_gate, 0, row, column, k, precision)
         first, second = both.reshape(block_m, 2, block_n).permute(2, 0, 1).split()
         gate, up = tl.where(up_first != 0, second, first), tl.where(up_first != 0, first, second)
     if tokens_left:  # only now: in this layout a bias takes 32 registers, which the loop cannot spare

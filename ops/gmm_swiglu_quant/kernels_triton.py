@@ -8,7 +8,14 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from swiglu_kit.atoms.blocks_triton import INTERPRETED, await_previous, grouped_block, settled, store_block
+from swiglu_kit.atoms.blocks_triton import (
+    INTERPRETED,
+    await_previous,
+    grouped_block,
+    settled,
+    store_block,
+    wide_product,
+)
 from swiglu_kit.atoms.mxfp8_triton import dealt, decode_e4m3, load_scaled, scaled
 from swiglu_kit.atoms.quant_triton import quantize_row
 from swiglu_kit.atoms.swiglu_triton import swiglu
@@ -125,11 +132,7 @@ def grouped_swiglu(
         if scale_pairs is not None:
             gate, up = _products_in_turn(x, weight, scale_pairs, expert, row, column, k, n, capability)
         elif weight_scale is None:
-            both = tl.zeros((block_m, 2 * block_n), tl.float32)
-            for depth in range(0, k, block_k):
-                weights = weight.load([2 * expert, column, depth]).reshape(2 * block_n, block_k)
-                both = tl.dot(x.load([row, depth]), weights.T, both)
-            gate, up = _halves(both.T)
+            gate, up = _halves(wide_product(x, weight, 2 * expert, row, column, k).T)
         else:
             both = tl.zeros((2 * block_n, block_m), tl.float32)
             for depth in range(0, k, block_k):

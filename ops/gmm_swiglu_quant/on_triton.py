@@ -99,7 +99,7 @@ def forward(
             *(count, first, height, k, n, limit, cumsum, k_major, slots, t.group, gpu.capability),
             num_warps=t.warps,
             num_stages=t.stages,
-            launch_pdl=t.block_m < 128,
+            launch_pdl=t.starts_early(),
         )
         arguments = hidden, groups, q[rows], scale[rows], count, first, n, cumsum, slots, quantizing.block
         launch(kernels_triton.quantize_groups, (height,), device, *arguments, num_warps=quantizing.warps)

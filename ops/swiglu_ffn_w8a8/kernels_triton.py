@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from swiglu_kit.atoms.blocks_triton import await_previous, first_row, grouped_block, load_column, store_block
+from swiglu_kit.atoms.blocks_triton import (
+    await_previous,
+    first_row,
+    grouped_block,
+    load_column,
+    store_block,
+    wide_product,
+)
 from swiglu_kit.atoms.linear_triton import load_sums
 from swiglu_kit.atoms.quant_triton import magnitude, quantize_row, to_int8, token_scale
 from swiglu_kit.atoms.swiglu_triton import swiglu
@@ -52,15 +59,11 @@ def gated_product(
 ) -> None:
     """hidden = swiglu(x @ w13 * scales) in FP32, which is half the bytes of the product. w13 is [2, n, k]."""
     block_m: constexpr = x.block_shape[0]
-    block_k: constexpr = x.block_shape[1]
     block_n: constexpr = w13.block_shape[1]
     i, j = grouped_block(tl.program_id(0), tl.cdiv(m, block_m), tl.cdiv(n, block_n), group)
     row, column = first_row(i, m, block_m), j * block_n
     await_previous(chained)
-    both = tl.zeros((block_m, 2 * block_n), tl.int32)
-    for depth in range(0, k, block_k):
-        weights = w13.load([0, column, depth]).reshape(2 * block_n, block_k).T
-        both = tl.dot(x.load([row, depth]), weights, both, out_dtype=tl.int32)
+    both = wide_product(x, w13, 0, row, column, k)
     gate, up = both.reshape(block_m, 2, block_n).permute(0, 2, 1).split()
     rows, columns = row + tl.arange(0, block_m), column + tl.arange(0, block_n)
     block = _activated(gate, up, load_column(x_scale, rows, m), w13_scale, columns, n, limit)

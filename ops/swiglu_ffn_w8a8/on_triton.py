@@ -38,7 +38,7 @@ def _gated_product(x: Tensor, halves: Tensor, x_scale: Tensor, w13_scale: Tensor
         *(x_scale, w13_scale, strided(hidden), m, k, n, limit, t.group),
         num_warps=t.warps,
         num_stages=t.stages,
-        launch_pdl=t.block_m < 128,
+        launch_pdl=t.starts_early(),
     )
     return hidden
 

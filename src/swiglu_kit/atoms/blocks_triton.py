@@ -88,6 +88,24 @@ def add_product(
 
 
 @triton.jit
+def wide_product(
+    x: tensor, stack: tensor, first: tensor, row: tensor, column: tensor, k: tensor, precision: constexpr = None
+) -> tensor:
+    """A block of x times matrices `first` and `first + 1` of a [count, N, K] stack, as [block_m, 2 * block_n].
+
+    One load brings a block of both, and one wide dot does the work of two narrow ones.
+    """
+    block_m: constexpr = x.block_shape[0]
+    block_k: constexpr = x.block_shape[1]
+    width: constexpr = 2 * stack.block_shape[1]
+    both = tl.zeros((block_m, width), tl.int32 if x.dtype == tl.int8 else tl.float32)
+    for depth in range(0, k, block_k):
+        weights = stack.load([first, column, depth]).reshape(width, block_k).T
+        both = tl.dot(x.load([row, depth]), weights, both, input_precision=precision, out_dtype=both.dtype)
+    return both
+
+
+@triton.jit
 def load_column(vector: tensor, indices: tensor, size: tensor) -> tensor:
     """Elements of a contiguous vector as an FP32 column, zero past its end or if it is None."""
     if vector is None:

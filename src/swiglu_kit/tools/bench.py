@@ -92,7 +92,7 @@ def _measured(trial: Trial, pass_: str) -> list[Row]:
         entrants, calls, timing.measure(calls, trial.device, size_us), strict=True
     ):
         entry.time_us, entry.peak_mib = time_us, timing.peak_mib(call, trial.device)
-        if size_us is not None and size_us < timing.SMALL_US:
+        if timing.is_small(size_us):
             bare = functools.partial(function, **trial.arguments) if pass_ == "forward" else call
             entry.wall_us = timing.wall_us(bare, trial.device)
     rows = [entry for entry, _ in entrants]

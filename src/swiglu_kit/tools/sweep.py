@@ -85,7 +85,7 @@ def _measure(row: SweepRow, trial: Trial) -> None:
     size_us = 0.0 if row.interface == "CUDA graph" else check.size_us(trial, row.pass_)
     row.time_us, *times = timing.measure(calls, trial.device, size_us, _ROUNDS)
     row.peer_us, row.peer = min(zip(times, peers, strict=True))
-    if size_us and size_us < timing.SMALL_US:
+    if row.interface != "CUDA graph" and timing.is_small(size_us):
         row.wall_us, *walls = (timing.wall_us(call, trial.device, repeats=10) for call in calls)
         row.peer_wall_us = min(walls)
 

@@ -13,9 +13,14 @@ from swiglu_kit.backends.ascend import chip
 from swiglu_kit.cases import Work
 
 Call = Callable[[], object]
-SMALL_US = 150  # below this limit, Python's launches would hide the kernels
+_SMALL_US = 150
 _EVICT_BYTES = 128 << 20
 _ROUND_US, _GRAPHED_CALLS = 3_000, 10
+
+
+def is_small(limit_us: float | None) -> bool:
+    """Whether Python's launches would hide the kernels of a case with this limit."""
+    return limit_us is not None and limit_us < _SMALL_US
 
 
 def measure(
@@ -26,7 +31,7 @@ def measure(
     They take short turns in shuffled order. A card at its power limit swings its clock by a tenth, in a rhythm that
     would favour some places of a fixed order.
     """
-    graphed = device.type == "cuda" and limit_us is not None and limit_us < SMALL_US
+    graphed = device.type == "cuda" and is_small(limit_us)
     samplers = [_graph_sampler(call, device) if graphed else _sampler(call, device) for call in calls]
     samples: list[list[float]] = [[] for _ in calls]
     order = random.Random(0)

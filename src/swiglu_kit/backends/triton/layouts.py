@@ -113,10 +113,7 @@ def weight_descriptors(weights: Sequence[Tensor], block_k: int, block_n: int) ->
 
 
 def paired(first: TensorDescriptor, second: TensorDescriptor) -> tuple[TensorDescriptor, int] | None:
-    """Two matrices as one stack of two, whose stride is the distance between them, and 1 if `second` comes first.
-
-    One load then brings a block of each, side by side, and one wide dot does the work of two narrow ones.
-    """
+    """Two matrices as a stack for `wide_product`, with their distance as its stride, and 1 if `second` comes first."""
     note_distance(first.base, second.base)
     distance = second.base.data_ptr() - first.base.data_ptr()
     if first.strides != second.strides or abs(distance) >= _LONGEST_STRIDE:

@@ -78,6 +78,10 @@ class MatmulTiles(Tiles):
         stage = (self.block_m + self.weights * self.block_n) * self.block_k
         return (self.stages * stage + self.block_m * self.block_n) * itemsize
 
+    def starts_early(self) -> bool:
+        """Whether to launch while the kernel before runs. That slows tall blocks which share a multiprocessor."""
+        return self.block_m < 128
+
     def broken_rule(self, itemsize: int) -> str | None:
         if (accumulators := self.weights * self.block_m * self.block_n // (32 * self.warps)) > 128:
             return f"a thread would hold {accumulators} accumulators, and has registers for 128"
