@@ -102,6 +102,19 @@ def test_rows_that_just_pass_a_wave_get_shorter_tasks():
     assert tiles.ASCEND_FORWARD.choose(2, m=5120, k=1000, n=1790).l1_reuse == 10
 
 
+@backends("ascend")
+@pytest.mark.parametrize(("pass_", "m"), [("forward", 512), ("backward", 512), ("backward", 1024)])
+def test_a_short_elementwise_call_has_one_task_for_each_core(target, pass_, m):
+    trial = Trial(cases_of("swiglu"), {"m": m, "n": 4096}, "ascend", CPU, torch.bfloat16)
+    _, [launch] = check.recorded(trial, pass_, trial.ours(), compute=False)
+    assert tasks_of(launch, "vector") == chip.VECTOR_CORES
+
+
+@pytest.mark.parametrize(("m", "tile"), [(1, (16, 1024)), (4096, (64, 256)), (220000, (256, 64))])
+def test_few_shares_of_db_are_added_in_wide_tiles(m, tile):
+    assert tiles.ASCEND_ACTIVATION.choose(2, m=m, k=512, n=1024).partials_vector() == tile
+
+
 def test_a_barrier_comes_after_whole_waves():
     assert tiles.ASCEND_FORWARD.choose(2, m=17130, k=2368, n=640).stitch % chip.CUBE_CORES == 0
     assert tiles.ASCEND_FORWARD.choose(2, m=16384, k=2368, n=640).stitch == 128  # which needs none

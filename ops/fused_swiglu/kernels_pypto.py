@@ -8,11 +8,9 @@ from pypto import DYNAMIC, Tensor
 
 from swiglu_kit.atoms.rows_pypto import cast, fp32, moved_back, row_tile, set_vector_tiles, whole_tile
 from swiglu_kit.atoms.swiglu_pypto import for_backward, swiglu, swiglu_backward
-from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles
+from swiglu_kit.backends.ascend.tiles import CubeTiles
 
-from .tiles import BiasedTiles
-
-_PARTIALS = 256  # partial sums added at a time
+from .tiles import ActivationTiles, BiasedTiles
 
 
 def project(
@@ -103,7 +101,7 @@ def backward_activation(
     d_up: Tensor([DYNAMIC, ...]),
     db_gate: Tensor([]),
     db_up: Tensor([]),
-    tiles: VectorTiles,
+    tiles: ActivationTiles,
     biased: bool,
     limit: float | None,
 ):
@@ -128,13 +126,14 @@ def backward_activation(
             gate_sums[i:, 0:] = pypto.sum(d_gate_tile, 0, True)
             up_sums[i:, 0:] = pypto.sum(d_up_tile, 0, True)
     if biased:
-        pypto.set_vec_tile_shapes(_PARTIALS, 64)
+        rows, columns = tiles.partials_vector()
+        pypto.set_vec_tile_shapes(rows, columns)
         gate_total = Tensor([1, n], pypto.DT_FP32)
         up_total = Tensor([1, n], pypto.DT_FP32)
-        for j in pypto.loop((count + _PARTIALS - 1) // _PARTIALS, name="sums", idx_name="j", submit_before_loop=True):
-            pypto.set_pass_options(**tiles.one_wave(2 * n // 64))
-            gate_part = pypto.sum(row_tile(gate_sums, j * _PARTIALS, _PARTIALS), 0, True)
-            up_part = pypto.sum(row_tile(up_sums, j * _PARTIALS, _PARTIALS), 0, True)
+        for j in pypto.loop((count + rows - 1) // rows, name="sums", idx_name="j", submit_before_loop=True):
+            pypto.set_pass_options(**tiles.one_wave(2 * n // columns))
+            gate_part = pypto.sum(row_tile(gate_sums, j * rows, rows), 0, True)
+            up_part = pypto.sum(row_tile(up_sums, j * rows, rows), 0, True)
             if pypto.is_loop_begin(j):
                 gate_total[:] = gate_part
                 up_total[:] = up_part

@@ -9,7 +9,7 @@ from swiglu_kit.backends.ascend.plan import Product
 from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles, cube_rows
 from swiglu_kit.backends.triton.tiles import WAVE, ElementwiseTiles, PersistentTiles, blocks
 from swiglu_kit.backends.triton.waves import GatedTiles, SavingTiles
-from swiglu_kit.tiles import Shape, Tiles, TileTable, next_power, powers, tunable
+from swiglu_kit.tiles import Shape, Tiles, TileTable, fixed, next_power, powers, tunable
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,16 @@ class ForwardTiles(BiasedTiles):
 
 @dataclass(frozen=True)
 class ActivationTiles(VectorTiles):
+    partials: int = fixed(256, "row tiles whose shares of db are added at a time, set from the row count")
+
+    def partials_vector(self) -> tuple[int, int]:
+        """The vector tile that adds them. Few shares make it wide, which leaves few tasks to start."""
+        return self.partials, (1 << 14) // self.partials
+
+    def fitted(self, shape: Shape, itemsize: int) -> Any:
+        tiles = super().fitted(shape, itemsize)
+        return replace(tiles, partials=min(256, max(16, next_power(math.ceil(shape["m"] / tiles.tile_m)))))
+
     def carried(self, shape: Shape, itemsize: int) -> Any:
         # A sum over rows ends inside its vector tile, and the tasks make about two waves.
         rows = cube_rows(shape["m"])

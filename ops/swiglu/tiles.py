@@ -22,9 +22,10 @@ class RowTiles(VectorTiles):
         return math.ceil(shape["m"] / self.vec_m) * math.ceil(shape["n"] / self.vec_n)
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
-        # With few rows, smaller tasks reach more of the cores.
+        # With few rows, the smallest tasks that make one wave. A task's tiles all come from one loop iteration.
         tiles = super().fitted(shape, itemsize)
-        per_core = next_power(math.ceil(tiles._count(shape) / chip.VECTOR_CORES))
+        cores = max(1, chip.VECTOR_CORES // math.ceil(shape["m"] / tiles.tile_m))
+        per_core = math.ceil(tiles._count({**shape, "m": min(shape["m"], tiles.tile_m)}) / cores)
         return replace(tiles, vec_nbuffer=min(self.vec_nbuffer, per_core))
 
     def carried(self, shape: Shape, itemsize: int) -> Any:
