@@ -119,18 +119,25 @@ def with_padded_saves(target, monkeypatch, name, m, n, layout="weight.T"):
 @pytest.mark.parametrize("m", [9, 70], ids=["apart", "merged"])
 @pytest.mark.parametrize("name", ["fused_swiglu", "swiglu_mlp"])
 def test_nan_in_the_padding_of_saved_gate_and_up_reaches_no_gradient(target, monkeypatch, name, m):
+    def spoil(n, saved):
+        for room in saved:
+            room[:, n:] = math.nan
+
+    monkeypatch.setattr("swiglu_kit.ops.fused_swiglu.clear_padding", spoil)
     trial = with_padded_saves(target, monkeypatch, name, m, 13)
-    with outputs.poisoned():
-        assert_right(trial, step(trial))
+    assert_right(trial, step(trial))
 
 
 @on_triton
+@pytest.mark.parametrize("name", ["fused_swiglu", "swiglu_mlp"])
 @pytest.mark.parametrize(("n", "padded"), [(16, 16), (13, 16), (65, 72), (520, 520), (515, 576)])
-def test_padding_adds_little_to_what_is_saved(target, monkeypatch, n, padded):
-    trial, sizes = with_padded_saves(target, monkeypatch, "fused_swiglu", 3, n), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.untyped_storage().nbytes()), lambda t: t):
+def test_saved_gate_and_up_are_padded_with_a_few_zeros(target, monkeypatch, name, n, padded):
+    trial, kept = with_padded_saves(target, monkeypatch, name, 3, n), []
+    with outputs.poisoned(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda tensor: tensor):
         trial.start_backward(trial.ours())
-    assert sizes[-2:] == [3 * padded * trial.dtype.itemsize] * 2
+    for room in kept[-2:]:
+        assert room.shape == (3, padded) and room.is_contiguous()
+        assert room[:, :n].isfinite().all() and not room[:, n:].any()
 
 
 @on_triton

@@ -91,6 +91,13 @@ def saved_in(n: int, gate: Any = None, up: Any = None) -> Saved | None:
     return (gate, up) if gate.shape[1] == n else (gate[:, :n], up[:, :n])
 
 
+def clear_padding(n: int, saved: list[Tensor]) -> None:
+    """After the kernels, which may write there. Hooks see all that is saved, and may scale it by its largest value."""
+    for room in saved:
+        if room.shape[1] > n:
+            room[:, n:].zero_()
+
+
 def _allocate(x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Any, b_up: Any, save: bool, *_: Any) -> list[Tensor]:
     """y, then gate and up if they are saved."""
     n = w_gate.shape[1]
@@ -112,6 +119,7 @@ def _compute(
     y, *saved = results = _allocate(*operands, save)
     if y.numel():
         kernels.forward(operands, y, saved_in(y.shape[1], *saved), variant, limit)
+        clear_padding(y.shape[1], saved)
     return results
 
 
