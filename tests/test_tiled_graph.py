@@ -34,22 +34,24 @@ def launches_of(trial, pass_="forward", **options):
     return check.recorded(trial, pass_, trial.ours(**options))[1]
 
 
-def verify(launch, **changes):
-    simulator.verify(replace(launch, arguments=launch.arguments | changes))
+def verify(launch, scheduled=True, **changes):
+    simulator.verify(replace(launch, arguments=launch.arguments | changes), scheduled)
 
 
-@pytest.mark.parametrize("op", [op for op in SHAPES if op != "silu"])
+@pytest.mark.parametrize("op", ["swiglu", "fused_swiglu", "swiglu_mlp", "swiglu_ffn_w8a8"])
 def test_each_forward_with_a_limit(op):
     [launch] = launches_of(trial_of(op), limit=1.5)
     verify(launch)
 
 
-def test_grouped_weights_that_are_not_k_major():
+@pytest.mark.parametrize("k_major", [True, False])
+def test_the_grouped_matmul(k_major):
     trial = trial_of("gmm_swiglu_quant")
-    trial.arguments["weight"] = trial.arguments["weight"].contiguous()
-    [launch] = launches_of(trial)
-    assert not launch.arguments["k_major"]
-    verify(launch)
+    if not k_major:
+        trial.arguments["weight"] = trial.arguments["weight"].contiguous()
+    [launch] = launches_of(trial, limit=1.5)
+    assert launch.arguments["k_major"] == k_major
+    verify(launch, scheduled=False)
 
 
 @pytest.mark.parametrize("op", ["silu", "swiglu", "fused_swiglu", "swiglu_mlp"])
@@ -60,7 +62,7 @@ def test_variant_b(op):
 
 @pytest.mark.parametrize("op", ["fused_swiglu", "swiglu_mlp"])
 @pytest.mark.parametrize("limit", [None, 1.5])
-def test_saving(op, limit):
+def test_saving_spills_no_tail(op, limit):
     [launch] = launches_of(trial_of(op))
     saved = {name: torch.zeros(ROWS, 520, dtype=torch.bfloat16) for name in ("saved_gate", "saved_up")}
     largest = replace(launch.tiles, vec_m=128, vec_n=128, vec_nbuffer=4, merge_any=True)
@@ -70,7 +72,7 @@ def test_saving(op, limit):
 @pytest.mark.parametrize(("op", "limit"), [("swiglu", 1.5), ("fused_swiglu", 1.5), ("swiglu_mlp", None)])
 def test_each_backward(op, limit):
     for launch in launches_of(trial_of(op), "backward", limit=limit):
-        verify(launch)
+        verify(launch, scheduled=launch.arguments.get("limit") is None)  # the clamp's masks spill
 
 
 def test_the_padded_running_totals_of_dw():
@@ -78,9 +80,12 @@ def test_the_padded_running_totals_of_dw():
     verify(weights, tiles=replace(weights.tiles, tile_m=128), one_tile=False)
 
 
-def test_a_tail_that_spills():
+def test_a_tail_that_spills_is_followed_only_up_to_the_scheduler():
     [launch] = launches_of(trial_of("fused_swiglu"))
-    verify(launch, tiles=replace(launch.tiles, vec_m=128, vec_n=128, cube_bias=False))
+    spilling = replace(launch.tiles, vec_m=128, vec_n=128, cube_bias=False)
+    verify(launch, scheduled=False, tiles=spilling)
+    with pytest.raises(KernelError, match=r"(?s)verifier does not accept.*COPY_IN"):
+        verify(launch, tiles=spilling)
 
 
 def test_a_narrowing_view_that_the_compiler_drops_is_caught():
@@ -88,4 +93,4 @@ def test_a_narrowing_view_that_the_compiler_drops_is_caught():
     with ascend.record() as launches:
         assert torch.equal(faulty.double(x, "narrowed"), 2 * x)
     with pytest.raises(KernelError, match="verifier does not accept"):
-        verify(*launches)
+        verify(*launches, scheduled=False)

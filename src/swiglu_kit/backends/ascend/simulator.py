@@ -47,15 +47,17 @@ def _interpret(chunk: Launch, signature: str, every_pass: bool) -> None:
         chunk.tensors[name].copy_(values)
 
 
-def verify(launch: Launch) -> None:
-    """Raises unless the tiled graph, as it goes to the compiler's scheduler, computes what the traced one does.
+def verify(launch: Launch, scheduled: bool = True) -> None:
+    """Raises unless the graph that leaves the compiler's passes computes what the traced one does.
 
-    The scheduler only orders each task's steps and adds spills. The verifier reloads a spilled tail as a whole tile,
-    and so rejects it, but the code generator goes by the tensor's valid shape, which the spill keeps.
+    Without `scheduled` it stops before each task's steps are ordered, for two things that the verifier then misreads.
+    It reloads a spilled tail as a whole tile, where the code generator goes by the valid shape that the spill keeps.
+    And it runs a `view(dtype=)` as a copy, which the scheduler may have put before the data exists.
     """
     job = {"want": "numbers", "kernel": launch.kernel, "arguments": launch.arguments, "blanks": {}}
     # Tiles sum in another order, which can flip a BF16's last place. PyPTO's default of 1e-3 is finer than that.
-    options = {"pass_verify_pass_filter": ["AddAlloc"], "pass_verify_error_tol": [2**-7, 1e-3]}
+    last_pass = "CodegenPreproc" if scheduled else "AddAlloc"
+    options = {"pass_verify_pass_filter": [last_pass], "pass_verify_error_tol": [2**-7, 1e-3]}
     pool.submit(job | {"every_pass": True, "verify": options}, limits.timeout_s())
 
 
