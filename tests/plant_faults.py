@@ -204,7 +204,7 @@ FAULTS = [
     Fault(SWAP, f"{TRITON_FUSED}:_project", "= gate.T, up.T", "= up.T, gate.T", PATHS),
     Fault("no zeros", "backends/triton/halves:zero_gaps", "> 2 * n", "< 0", GRAD),
     Fault(SWAP, f"{TRITON_FFN}:gated_product", "gate, up = both", "up, gate = both", PATHS),
-    Fault("no tail", f"{TRITON_FFN}:gated_product", "range(0, k, ", "range(0, k - k % block_k, ", PATHS),
+    Fault("no tail", "atoms/blocks_triton:wide_product", "range(0, k, ", "range(0, k - k % block_k, ", PATHS),
     Fault(SUM, f"{TRITON_SHIFTED}:shifted_linear", "tokens, block,", f"tokens, block{IN_BF16},", PATHS),
     Fault(SWAP, f"{TRITON_FUSED}:activate_sums", "swiglu(gate, up", "swiglu(up, gate", PATHS),
     Fault("no sigmoid", f"{TRITON_FUSED}:activate_sums", "swiglu(gate, up, variant, limit)", "gate * up", PATHS),
