@@ -44,8 +44,8 @@ def test_variant_b_with_a_last_tile_that_overlaps(target, limit):
 
 
 @backends("ascend")
-@pytest.mark.parametrize("m", [3, 95, 96])
-def test_variant_b_with_no_more_rows_than_a_tile(target, m):
+@pytest.mark.parametrize("m", [3, 95, 96, 96 + 37])
+def test_variant_b_with_a_tile_that_is_no_power_of_two(target, m):
     trial = target.trial(CASES, {"m": m, "k": 24, "n": 40})
     with row_tiles_of(CASES, 96):
         assert_forward_right(trial, variant="B")

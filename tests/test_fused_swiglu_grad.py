@@ -84,15 +84,18 @@ def test_many_more_rows_than_columns(target, recompute, wanted, k, n, monkeypatc
     assert_right(trial, step(trial, trial.ours(recompute=recompute), wanted))
 
 
-@backends("triton")
-def test_chunks_add_to_dw_in_fp32(target, monkeypatch):
-    """All but the last three rows cancel, so that one chunk's share rounded to 16 bits swamps the result."""
-    monkeypatch.setattr(tiles, "CHUNK_BYTES", 1)
-    half = 640
-    trial = target.trial(CASES, {"m": 2 * half + 3, "k": 32, "n": 64})
+def cancelling(target, half, k):
+    """All but the last three rows cancel, so that even one partial sum rounded to 16 bits swamps the result."""
+    trial = target.trial(CASES, {"m": 2 * half + 3, "k": k, "n": 64})
     x, dy = trial.arguments["x"], trial.dy(torch.empty(2 * half + 3, 64))
     x[half:-3], dy[half:-3] = x[:half], -dy[:half]
-    assert_step_right(trial, recompute=True)
+    return trial
+
+
+@backends("triton")
+def test_chunks_add_to_dw_in_fp32(target, monkeypatch):
+    monkeypatch.setattr(tiles, "CHUNK_BYTES", 1)
+    assert_step_right(cancelling(target, 640, k=32), recompute=True)
 
 
 @backends("ascend")
@@ -104,11 +107,7 @@ def test_sums_over_many_small_tiles(target, chunked, numbers_only, monkeypatch):
     jobs, submit = [], pool.submit
     monkeypatch.setattr(pool, "submit", lambda job, *rest: jobs.append(job) or submit(job, *rest))
     monkeypatch.setattr(simulator, "_CHUNK_BYTES", 1 << 17 if chunked else 1 << 40)
-    half = 16 * (3 if chunked else 140)
-    trial = target.trial(CASES, {"m": 2 * half + 3, "k": 16, "n": 64})
-    # All but the last three rows cancel, so that even one partial sum rounded to 16 bits swamps the result.
-    x, dy = trial.arguments["x"], trial.dy(torch.empty(2 * half + 3, 64))
-    x[half:-3], dy[half:-3] = x[:half], -dy[:half]
+    trial = cancelling(target, 16 * (3 if chunked else 140), k=16)
     with row_tiles_of(CASES, 16):
         assert_step_right(trial)
     assert (len(jobs) > len(numbers_only)) == chunked

@@ -69,7 +69,9 @@ def test_saving_spills_no_tail(op, limit):
     verify(launch, **saved, save=True, limit=limit, tiles=largest)
 
 
-@pytest.mark.parametrize(("op", "limit"), [("swiglu", 1.5), ("fused_swiglu", 1.5), ("swiglu_mlp", None)])
+@pytest.mark.parametrize(
+    ("op", "limit"), [("swiglu", 1.5), ("fused_swiglu", None), ("fused_swiglu", 1.5), ("swiglu_mlp", None)]
+)
 def test_each_backward(op, limit):
     for launch in launches_of(trial_of(op), "backward", limit=limit):
         verify(launch, scheduled=launch.arguments.get("limit") is None)  # the clamp's masks spill
