@@ -6,7 +6,7 @@ from typing import Any
 
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.plan import Product
-from swiglu_kit.backends.ascend.tiles import CubeTiles, VectorTiles, cube_rows
+from swiglu_kit.backends.ascend.tiles import VECTOR_TILE, CubeTiles, VectorTiles, cube_rows
 from swiglu_kit.backends.triton.tiles import WAVE, ElementwiseTiles, PersistentTiles, blocks
 from swiglu_kit.backends.triton.waves import GatedTiles, SavingTiles
 from swiglu_kit.tiles import Shape, Tiles, TileTable, fixed, next_power, powers, tunable
@@ -78,7 +78,7 @@ class ActivationTiles(VectorTiles):
 
     def partials_vector(self) -> tuple[int, int]:
         """The vector tile that adds them. Few shares make it wide, which leaves few tasks to start."""
-        return self.partials, (1 << 14) // self.partials
+        return self.partials, VECTOR_TILE // self.partials
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         tiles = super().fitted(shape, itemsize)

@@ -38,6 +38,11 @@ def next_power(value: int) -> int:
     return 1 << (max(value, 1) - 1).bit_length()
 
 
+def largest_power(value: int) -> int:
+    """The largest power of two that is at most `value`."""
+    return 1 << value.bit_length() - 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiles:
     """One kernel's settings. Subclasses declare each field with `tunable` or `fixed`."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from swiglu_kit.backends.ascend.tiles import VectorTiles
+from swiglu_kit.tiles import largest_power
 
 MAX_ELEMENTS = 2**31 - 1  # of a tensor that PyPTO takes a view of
 MAX_MATMUL_WIDTH = 65535  # of a matmul operand's last axis
@@ -102,7 +103,7 @@ class Launch:
         """With a tile that the rows fill, if the kernel needs one. A power of two, so that few are compiled."""
         if not self.kernel.whole_tiles or self.tiles.tile_m <= self.rows:
             return self
-        tiles = replace(self.tiles, tile_m=1 << self.rows.bit_length() - 1)
+        tiles = replace(self.tiles, tile_m=largest_power(self.rows))
         return Launch(self.kernel, self.arguments | {"tiles": tiles})
 
     def in_parts(self, step: int, run: Callable[["Launch"], None]) -> None:

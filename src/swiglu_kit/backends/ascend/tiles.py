@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 from swiglu_kit.backends.ascend import chip
 from swiglu_kit.backends.ascend.plan import COLUMNS, Product
-from swiglu_kit.tiles import Shape, Tiles, fixed, next_power, powers, tunable
+from swiglu_kit.tiles import Shape, Tiles, fixed, largest_power, next_power, powers, tunable
 
 _MERGES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _ROWS = (*powers(16, 256), 384, 512, 768, *powers(1024, 8192))
 WORKSPACE_BYTES = 1 << 30
 _SPARE_ITERATIONS = 24  # for tails, and the small loops before and after
-_VECTOR_TILE = chip.UB_BYTES // (3 * 4)  # elements of a tile that fits UB three times in FP32
+VECTOR_TILE = chip.UB_BYTES // (3 * 4)  # elements of a tile that fits UB three times in FP32
 _ROOMY = chip.UB_BYTES // (6 * 4)  # elements of a tile that fits UB six times in FP32
 _SAVED = chip.UB_BYTES // (2 * 4)  # elements of a saving task: the compiler loads all its gates and ups first
 _REDUCIBLE = 14 * 1024  # elements of a tile that fits UB three times in FP32, beside a row reduction's scratch
@@ -123,7 +123,7 @@ class CubeTiles(VectorTiles):
         # About one vector task for each core, over the results of a wave of cube tasks.
         wave = chip.CUBE_CORES * plan.l0_n * plan.l1_reuse * stack // (product.weights * product.copies)
         share = math.ceil(min(wave, math.ceil(product.m / rows) * product.columns) / chip.VECTOR_CORES)
-        vec_n = min(max(128, next_power(share)), _VECTOR_TILE // next_power(rows))
+        vec_n = min(max(128, next_power(share)), VECTOR_TILE // next_power(rows))
         tiles = replace(self, tile_m=product.rows, l0_m=rows, l0_k=product.l0_k, cube_nbuffer=1, **plan._asdict())
         if product.m > self.stitch * product.rows:  # a barrier should come after whole waves
             tiles = replace(tiles, stitch=self.stitch - self.stitch % chip.CUBE_CORES or self.stitch)
@@ -183,7 +183,7 @@ class QuantizingTiles(CubeTiles):
         """The arguments of `pypto.set_vec_tile_shapes` for rows of this width."""
         rows, columns = self.vector(crowded)
         aligned = min(columns, -(-width // 32) * 32)  # to the 32 bytes that a reduction and an INT8 store need
-        return min(128, 1 << (min(rows * columns, _REDUCIBLE) // aligned).bit_length() - 1), aligned
+        return min(128, largest_power(min(rows * columns, _REDUCIBLE) // aligned)), aligned
 
     def with_rows(self, tile_m: int, itemsize: int) -> Any:
         """These settings for another row tile, with no deeper loads than L1 holds."""

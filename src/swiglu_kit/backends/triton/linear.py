@@ -22,7 +22,7 @@ from swiglu_kit.backends.triton.layouts import (
     weight_descriptors,
 )
 from swiglu_kit.backends.triton.tiles import LinearTiles, ShiftedTiles, row_class
-from swiglu_kit.tiles import next_power
+from swiglu_kit.tiles import largest_power
 
 SUMMED_COLUMNS = 128  # for each warp of a kernel that adds splits
 _ARRANGED_COLUMNS = 512
@@ -53,7 +53,7 @@ def _splits(t: LinearTiles, x: Tensor, depth: int, columns: int, rows: int | Non
     """Few tokens make too few blocks to fill the card, so K is split."""
     blocks = cdiv(row_class(rows or len(x)), t.block_m) * cdiv(columns, t.block_n)
     room = t.programs * card(x.device).multiprocessors // blocks
-    return max(1, min(room, _MOST_SPLITS, next_power(cdiv(depth, t.block_k) + 1) // 2))
+    return max(1, min(room, _MOST_SPLITS, largest_power(cdiv(depth, t.block_k))))
 
 
 def empty_sums(x: Tensor, n: int, splits: int, phases: int = 1) -> Sums:
@@ -106,14 +106,18 @@ def shifted_sums(x: Tensor, weight: Tensor) -> Sums:
     return sums
 
 
-def partial_sums(t: LinearTiles, x: Tensor, weight: Tensor, rows: int | None = None) -> Sums:
+def _split_sums(t: LinearTiles, x: Tensor, weight: Tensor, splits: int) -> Sums:
+    sums = empty_sums(x, weight.shape[1], splits)
+    _linear(t, x, weight, sums.base, (None, None, None))
+    return sums
+
+
+def partial_sums(t: LinearTiles, x: Tensor, weight: Tensor) -> Sums:
     """x @ weight, for a kernel that adds the splits and goes on."""
     if reads_shifted(x, weight):
         return shifted_sums(x, weight)
     t = _fitted(t, x, weight)
-    sums = empty_sums(x, weight.shape[1], _splits(t, x, len(weight), weight.shape[1], rows))
-    _linear(t, x, weight, sums.base, (None, None, None))
-    return sums
+    return _split_sums(t, x, weight, _splits(t, x, *weight.shape))
 
 
 def project(
@@ -132,8 +136,11 @@ def project(
     (m, n), t = y.shape, _fitted(t, x, weight)
     vectors = (None, None) if scales is None else (scale.contiguous() for scale in scales)
     finish = *vectors, None if add is None else strided(add.as_strided((m, n), (0, *add.stride())[-2:]))
-    split = len(weight) * x.itemsize >= _SPLIT_PAYS and _splits(t, x, len(weight), n, rows) > 1
-    if not split and not reads_shifted(x, weight):
+    if reads_shifted(x, weight):
+        sums = shifted_sums(x, weight)
+    elif len(weight) * x.itemsize >= _SPLIT_PAYS and (splits := _splits(t, x, len(weight), n, rows)) > 1:
+        sums = _split_sums(t, x, weight, splits)
+    else:
         return _linear(t, x, weight, y, finish)
-    arguments = partial_sums(t, x, weight, rows), *finish, strided(y), m, n, SUMMED_COLUMNS
+    arguments = sums, *finish, strided(y), m, n, SUMMED_COLUMNS
     launch(linear_triton.add_splits, (m * cdiv(n, SUMMED_COLUMNS),), y.device, *arguments, num_warps=1)
