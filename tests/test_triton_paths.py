@@ -115,6 +115,14 @@ def with_padded_saves(target, monkeypatch, name, m, n, layout="weight.T"):
     return with_biases(laid_out(target, name, {"m": m, **widths}, layout))
 
 
+def saved_by(trial):
+    """Gate and up, as a hook sees them."""
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda tensor: tensor):
+        trial.start_backward(trial.ours())
+    return kept[-2:]
+
+
 @on_triton
 @pytest.mark.parametrize("m", [9, 70], ids=["apart", "merged"])
 @pytest.mark.parametrize("name", ["fused_swiglu", "swiglu_mlp"])
@@ -131,13 +139,18 @@ def test_nan_in_the_padding_of_saved_gate_and_up_reaches_no_gradient(target, mon
 @on_triton
 @pytest.mark.parametrize("name", ["fused_swiglu", "swiglu_mlp"])
 @pytest.mark.parametrize(("n", "padded"), [(16, 16), (13, 16), (65, 72), (520, 520), (515, 576)])
-def test_saved_gate_and_up_are_padded_with_a_few_zeros(target, monkeypatch, name, n, padded):
-    trial, kept = with_padded_saves(target, monkeypatch, name, 3, n), []
-    with outputs.poisoned(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda tensor: tensor):
-        trial.start_backward(trial.ours())
-    for room in kept[-2:]:
+def test_saved_gate_and_up_are_padded_with_a_few_zeros(target, monkeypatch, in_place, name, n, padded):
+    """Weights that are read in place lead to the one kernel that writes into the padding."""
+    for room in saved_by(with_padded_saves(target, monkeypatch, name, 3, n, "[K, N]")):
         assert room.shape == (3, padded) and room.is_contiguous()
         assert room[:, :n].isfinite().all() and not room[:, n:].any()
+
+
+@on_triton
+def test_an_mlp_with_no_output_columns_saves_no_stale_memory(target, monkeypatch):
+    trial = with_padded_saves(target, monkeypatch, "swiglu_mlp", 3, 13)
+    trial.arguments |= {name: trial.arguments[name][..., :0] for name in ("w_down", "b_down")}
+    assert [room.count_nonzero() for room in saved_by(trial)] == [0, 0]
 
 
 @on_triton

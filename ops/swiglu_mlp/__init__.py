@@ -70,7 +70,7 @@ def _compute(
     y, *saved = results = _allocate(*operands, w_down, b_down, save)
     if y.numel():
         kernels.forward(operands, w_down, b_down, y, fused.saved_in(w_down.shape[0], *saved), variant, limit)
-        fused.clear_padding(w_down.shape[0], saved)
+    fused.clear_padding(w_down.shape[0] if y.numel() else 0, saved)
     return results
 
 
