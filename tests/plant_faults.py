@@ -67,7 +67,7 @@ FAULTS = [
           "gate_sum = (gate_sum + d_gate_block).to(tl.bfloat16).to(tl.float32)", GRAD),
     Fault(SUM, f"{TRITON_FUSED}:_project", "add_product(gate,",
           "add_product(gate.to(tl.bfloat16).to(tl.float32),", FUSED),
-    Fault(SUM, "ops/fused_swiglu/on_triton:_activation_backward", "n), torch.float32)", "n), torch.bfloat16)", GRAD),
+    Fault(SUM, "ops/fused_swiglu/on_triton:_shares", "n), torch.float32)", "n), torch.bfloat16)", GRAD),
     Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "torch.float32 if saved is None else None", "None", GRAD),
     Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "add=dw if", "add=dw.bfloat16().float() if", GRAD),
 
@@ -202,6 +202,8 @@ FAULTS = [
     Fault(SWAP, f"{TRITON_GMM}:_products_in_turn", "return gate, up", "return up, gate", PATHS),
     Fault("no offset", f"{TRITON_GMM}:_group_ends", "ends - first", "tl.minimum(ends, m)", PATHS),
     Fault(SWAP, f"{TRITON_FUSED}:_project", "= gate.T, up.T", "= up.T, gate.T", PATHS),
+    Fault("no zeros", "backends/triton/cublas:padded_product", "a.shape[1] > len(b)", "False", PATHS),
+    Fault("no zeros", "atoms/blocks_triton:copy", "columns < source_n", "columns >= 0", PATHS),
     Fault("no zeros", "backends/triton/halves:zero_gaps", "> 2 * n", "< 0", GRAD),
     Fault(SWAP, f"{TRITON_FFN}:gated_product", "gate, up = both", "up, gate = both", PATHS),
     Fault("no tail", "atoms/blocks_triton:wide_product", "range(0, k, ", "range(0, k - k % block_k, ", PATHS),

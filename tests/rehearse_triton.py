@@ -24,7 +24,7 @@ WIDTHS = [
     ("fused_swiglu", {"k": 1024, "n": 2752}),
     ("swiglu_mlp", {"h": 747, "i": 367}),
     ("swiglu_mlp", {"h": 272, "i": 725}),
-    ("swiglu_mlp", {"h": 604, "i": 6500}),  # its chunks' dx is our own product, and of few blocks
+    ("swiglu_mlp", {"h": 604, "i": 6500}),  # with `recompute`, its rows go in chunks
     ("swiglu_ffn_w8a8", {"h": 1031, "i": 768}),
     ("gmm_swiglu_quant", {"e": 3, "k": 512, "n": 518}),
 ]

@@ -80,6 +80,48 @@ def test_products_of_unaligned_widths_in_every_order(target, monkeypatch, transp
 
 
 @on_triton
+@pytest.mark.parametrize("transposed", range(8), ids="{:03b}".format)
+def test_padded_products_in_every_order(target, monkeypatch, transposed):
+    from swiglu_kit.backends.triton import cublas
+
+    def multiply(a, b, out, add, inner=cublas._multiply):
+        assert all(map(cublas.suits_cublas, (a, b, out)))
+        inner(a, b, out, add)
+
+    monkeypatch.setattr(cublas, "_multiply", multiply)
+    shapes = (131, 67), (67, 35), (131, 35)
+    a, b, out = (whole_numbers(target, shape, torch.float16, transposed >> i & 1) for i, shape in enumerate(shapes))
+    want = a.cpu().float() @ b.cpu().float() + out.cpu()
+    cublas.padded_product(a, b, out, add=out)
+    assert torch.equal(out.cpu(), want.half())
+
+
+@on_triton
+def test_a_padded_copy_takes_nothing_from_beside_a_slice(target):
+    from swiglu_kit.backends.triton import cublas
+
+    a, b = (whole_numbers(target, shape, torch.float16) for shape in ((5, 24), (24, 16)))
+    a[:, 19:] = b[19:] = math.nan
+    a, b, out = a[:, :19], b[:19], outputs.empty(a, (5, 16))
+    cublas.padded_product(a, b, out)
+    assert torch.equal(out.cpu(), (a.cpu().float() @ b.cpu().float()).half())
+
+
+@on_triton
+@in_both_orders
+@pytest.mark.parametrize("recompute", [False, True], ids=["saved", "recomputed"])
+@pytest.mark.parametrize(("h", "i"), [(43, 37), (40, 37), (43, 32)])
+def test_many_tokens_of_unaligned_widths_are_padded_for_cublas(target, monkeypatch, layout, recompute, h, i):
+    from swiglu_kit.backends.triton import cublas
+
+    monkeypatch.setattr(cublas, "PADDING_PAYS", dict.fromkeys(cublas.PADDING_PAYS, 0))
+    monkeypatch.setattr(cublas, "OURS_PAYS", 0)
+    monkeypatch.setattr(cublas, "project", lambda *_, **__: pytest.fail("a product did not go to cuBLAS"))
+    trial = with_biases(laid_out(target, "swiglu_mlp", {"m": 70, "h": h, "i": i}, layout))
+    assert_right(trial, step(trial, trial.ours(recompute=recompute)))
+
+
+@on_triton
 def test_a_deep_product_is_split_and_then_scaled(target, in_place):
     x, weight = whole_numbers(target, (3, 3088), torch.int8), whole_numbers(target, (3088, 40), torch.int8, True)
     scales = tuple(torch.arange(1.0, size + 1, device=target.device) for size in (3, 40))
@@ -100,12 +142,17 @@ def test_each_way_to_the_fused_forward(target, layout, way):
 
 
 @on_triton
-def test_many_rows_get_a_k_major_copy_of_their_weights(target, monkeypatch):
-    trial = laid_out(target, "fused_swiglu", {"m": 70, "k": 72, "n": 200}, "[K, N]")
+@pytest.mark.parametrize(
+    ("layout", "k", "n", "copied"),
+    [("[K, N]", 80, 208, True), ("[K, N]", 75, 203, True), ("weight.T", 72, 208, True), ("weight.T", 80, 208, False)],
+)
+def test_many_rows_get_a_padded_k_major_copy_of_their_weights(target, monkeypatch, layout, k, n, copied):
+    trial = laid_out(target, "fused_swiglu", {"m": 70, "k": k, "n": n}, layout)
     monkeypatch.setattr(GatedTiles, "wants_k_major", lambda *_: True)
+    monkeypatch.setattr(fused_tiles, "STRADDLING_ROWS", 0)
     with guarded_outputs() as allocated:
         assert_right(trial, {"forward": trial.forward(trial.ours())})
-    assert (400, 128) in allocated
+    assert ((416, 128) in allocated) == copied
     assert_right(trial, step(trial))
 
 

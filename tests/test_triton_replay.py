@@ -71,10 +71,11 @@ def test_calls_that_copy_an_operand_copy_it_each_time(accelerator, replays, case
         ("swiglu_mlp", {"m": 300, "h": 256, "i": 512}),
         ("swiglu_mlp", {"m": 20, "h": 1001, "i": 1030}),
         ("swiglu_mlp", {"m": 300, "h": 1001, "i": 1030}),
+        ("swiglu_mlp", {"m": 2100, "h": 301, "i": 603}),
         ("fused_swiglu", {"m": 300_000, "k": 64, "n": 256}),
         ("fused_swiglu", {"m": 3000, "k": 203, "n": 301}),
     ],
-    ids=["cuBLAS", "in place", "padded", "chunks", "gaps"],
+    ids=["cuBLAS", "in place", "padded", "padded for cuBLAS", "chunks", "gaps"],
 )
 def test_a_whole_training_step_is_replayed(accelerator, replays, name, shape, recompute):
     for seed in range(CALLS + 1):

@@ -169,7 +169,7 @@ def backward_recomputed(
     d_gate: tensor,
     d_up: tensor,
     y: tensor,
-    sums: tensor,
+    sums: tl.tuple,
     limit: tensor,
     k_major: constexpr,
     precision: constexpr,
@@ -179,7 +179,7 @@ def backward_recomputed(
 ) -> None:
     """d_gate and d_up straight from the accumulators of a second forward, and that forward's y unless it is None.
 
-    `sums`, unless None, is FP32 [row blocks, 2, n]: each block's share of db_gate and db_up.
+    `sums`, unless None, is FP32 [2 * row blocks, n]: each block's share of db_gate, then of db_up.
     """
     block_m: constexpr = dy.block_shape[0]
     block_n: constexpr = dy.block_shape[1]
@@ -196,14 +196,14 @@ def backward_recomputed(
         store_transposed(d_gate, row, column, d_gate_block)
         store_transposed(d_up, row, column, d_up_block)
         if sums is not None:
-            _store_sums(sums, i, column + tl.arange(0, block_n), n, tl.sum(d_gate_block, 1), tl.sum(d_up_block, 1))
+            _store_sums(sums, i, column + tl.arange(0, block_n), tl.sum(d_gate_block, 1), tl.sum(d_up_block, 1))
 
 
 @triton.jit
-def _store_sums(sums: tensor, i: tensor, columns: tensor, n: tensor, gate_sum: tensor, up_sum: tensor) -> None:
-    start = sums + i.to(tl.int64) * 2 * n + columns
-    tl.store(start, gate_sum, columns < n)
-    tl.store(start + n, up_sum, columns < n)
+def _store_sums(sums: tl.tuple, i: tensor, columns: tensor, gate_sum: tensor, up_sum: tensor) -> None:
+    start = sums.base + i.to(tl.int64) * 2 * sums.row_stride + columns
+    tl.store(start, gate_sum, columns < sums.width)
+    tl.store(start + sums.row_stride, up_sum, columns < sums.width)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -214,7 +214,7 @@ def backward_saved(
     d_gate: tl.tuple,
     d_up: tl.tuple,
     y: tl.tuple,
-    sums: tensor,
+    sums: tl.tuple,
     m: tensor,
     n: tensor,
     limit: tensor,
@@ -241,12 +241,12 @@ def backward_saved(
         gate_sum += d_gate_block
         up_sum += d_up_block
     if sums is not None:
-        _store_sums(sums, i, columns, n, tl.sum(gate_sum, 0), tl.sum(up_sum, 0))
+        _store_sums(sums, i, columns, tl.sum(gate_sum, 0), tl.sum(up_sum, 0))
 
 
 @triton.jit(do_not_specialize=["count"])
 def add_sums(
-    sums: tensor,
+    sums: tl.tuple,
     db_gate: tensor,
     db_up: tensor,
     count: tensor,
@@ -255,14 +255,12 @@ def add_sums(
     block_n: constexpr,
     chained: constexpr,
 ) -> None:
-    """db_gate and db_up, each unless it is None, from their shares [count, 2, n]. The grid's second axis says which."""
+    """db_gate and db_up, each unless it is None, from `count` shares of each. The grid's second axis says which."""
     half, columns = tl.program_id(1), tl.program_id(0) * block_n + tl.arange(0, block_n)
     await_previous(chained)
     total = tl.zeros((block_m, block_n), tl.float32)
     for start in tl.range(0, count, block_m, num_stages=4):
-        rows = start + tl.arange(0, block_m)
-        mask = (rows < count)[:, None] & (columns < n)[None, :]
-        total += tl.load(sums + (2 * rows.to(tl.int64) + half)[:, None] * n + columns[None, :], mask, 0.0)
+        total += load_block(sums, 2 * (start + tl.arange(0, block_m)) + half, columns, 2 * count)
     db = tl.sum(total, 0)
     if db_gate is not None:
         tl.store(db_gate + columns, db.to(db_gate.dtype.element_ty), (columns < n) & (half == 0))

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.cublas import product, suits_cublas, whole_sums
-from swiglu_kit.backends.triton.halves import halves, room_for_two, side_by_side, zero_gaps
+from swiglu_kit.backends.triton.cublas import padded_product, product, suits_cublas, whole_sums, worth_padding
+from swiglu_kit.backends.triton.halves import halves, side_by_side, zero_gaps
 from swiglu_kit.backends.triton.launch import card, cdiv, dot_precision, even_chunks, launch
 from swiglu_kit.backends.triton.layouts import (
     aligned,
@@ -20,9 +20,9 @@ from swiglu_kit.backends.triton.layouts import (
     padded,
     paired,
     row_major,
+    straddles,
     strided,
     weight_descriptors,
-    widened,
 )
 from swiglu_kit.backends.triton.linear import SUMMED_COLUMNS, Sums, reads_shifted, shifted_sums
 from swiglu_kit.backends.triton.replay import replayed
@@ -80,10 +80,17 @@ def _activate(sums: list[Sums], operands: Operands, targets: _Targets, *options:
     launch(kernels_triton.activate_sums, (m * cdiv(n, block),), operands.x.device, *arguments, num_warps=warps)
 
 
+def _copy_pays(m: int, weight: Tensor) -> bool:
+    """Of the weights, into padded K-major lines."""
+    if straddles(weight):
+        return m > tiles.STRADDLING_ROWS
+    return not is_transposed(weight) and GatedTiles.wants_k_major(m, len(weight))
+
+
 def _forward_fused(t: GatedTiles, operands: Operands, targets: _Targets, *options: Any) -> None:
     x, (k, n) = row_major(operands.x), operands.w_gate.shape
-    if t.wants_k_major(len(x), k) and x.itemsize == 2 and not is_transposed(operands.w_gate):
-        w_gate, w_up = halves(side_by_side(operands.w_gate, operands.w_up, transposed=True), n)
+    if x.itemsize == 2 and _copy_pays(len(x), operands.w_gate):
+        w_gate, w_up = halves(side_by_side(operands.w_gate, operands.w_up, transposed=True)[:k], n)
         operands = operands._replace(w_gate=w_gate, w_up=w_up)
     written = [target if target is None or describable(target) else padded(target, target.shape) for target in targets]
 
@@ -113,10 +120,15 @@ def forward(operands: Operands, y: Tensor, saved: Saved | None, variant: str, li
         _forward_fused(t, operands, targets, limit, variant)
 
 
+def _shares(like: Tensor, count: int, n: int, db: _Biases) -> Tensor | None:
+    """Room for that many shares of db_gate and db_up, in turn, if either is wanted."""
+    return None if db[0] is None and db[1] is None else padded(like, (2 * count, n), torch.float32)
+
+
 def _add_sums(sums: Tensor, db: _Biases) -> None:
-    count, _, n = sums.shape
+    count, n = len(sums) // 2, sums.shape[1]
     block_m, block_n = 128, 16  # narrow, since a few thousand columns must fill the card
-    launch(kernels_triton.add_sums, (cdiv(n, block_n), 2), sums.device, sums, *db, count, n, block_m, block_n)
+    launch(kernels_triton.add_sums, (cdiv(n, block_n), 2), sums.device, strided(sums), *db, count, n, block_m, block_n)
 
 
 def _activation_backward(
@@ -130,25 +142,20 @@ def _activation_backward(
 ) -> None:
     """Writes d_gate and d_up, and those of y and their sums over rows that are not None."""
     m, n = dy.shape
-    summed = db[0] is not None or db[1] is not None
-
-    def shares(rows_each: int) -> Tensor | None:
-        return outputs.empty(dy, (cdiv(m, rows_each), 2, n), torch.float32) if summed else None
-
     if saved is None:
         matmul = _choose(tiles.TRITON_RECOMPUTED, operands)
-        sums = shares(matmul.block_m)
-        _project(kernels_triton.backward_recomputed, matmul, operands, (row_major(dy), *d_out, y), sums, limit)
+        sums, matrices = _shares(dy, cdiv(m, matmul.block_m), n, db), (row_major(dy), *d_out, y)
+        _project(kernels_triton.backward_recomputed, matmul, operands, matrices, strided(sums), limit)
     else:
+        summed = db[0] is not None or db[1] is not None
         t: Any = (tiles.TRITON_SUMMING if summed else tiles.TRITON_SAVED).choose(dy.itemsize, m=m, n=n)
         steps = t.steps if summed else 1
-        sums = shares(steps * t.block_m)
+        sums = _shares(dy, cdiv(m, steps * t.block_m), n, db)
         launch(
             kernels_triton.backward_saved,
             (cdiv(m, steps * t.block_m) * cdiv(n, t.block_n),),
             dy.device,
-            *map(strided, (dy, *saved, *d_out, y)),
-            sums,
+            *map(strided, (dy, *saved, *d_out, y, sums)),
             *(m, n, limit_of_saved(limit, dy.dtype), t.block_m, t.block_n, steps),
             num_warps=t.warps,
         )
@@ -187,31 +194,30 @@ def _backward_merged(
     # Chunks are deep enough to pay for adding to dw.
     most = m if saved is not None else max(tiles.CHUNK_BYTES // (2 * n * x.itemsize), 4 * k)
     step = even_chunks(m, most)
-    room, weights, dw = room_for_two(x, min(step, m), n), None, None
+    room, weights, dw = padded(x, (min(step, m), 2 * aligned(x, n))), None, None
     if gradients.x is not None:
         weights = side_by_side(w_gate, w_up, is_transposed(w_gate))
-        zero_gaps(weights, n)
     if gradients.w_gate is not None and (saved is None or (k, n) != (aligned(x, k), aligned(x, n))):
         dw = outputs.empty(x, (room.shape[1], aligned(x, k)), torch.float32 if saved is None else None)
-    summed = gradients.b_gate is not None or gradients.b_up is not None
-    sums = outputs.empty(x, (cdiv(m, step), 2, n), torch.float32) if summed else None
+    db = gradients.b_gate, gradients.b_up
+    sums = _shares(x, cdiv(m, step), n, db) if saved is None else None
     for chunk, start in enumerate(range(0, m, step)):
         rows, d_both = slice(start, start + step), room[: m - start]
         own, own_y = operands._replace(x=x[rows]), None if y is None else y[rows]
-        own_db = (None, None) if sums is None else (sums[chunk, 0], sums[chunk, 1])
+        own_db = db if sums is None else (sums[2 * chunk], sums[2 * chunk + 1])
         _activation_backward(dy[rows], own, saved, halves(d_both, n), own_y, own_db, limit)
         if gradients.x is not None and weights is not None:
             zero_gaps(d_both, n)
-            product(d_both, weights.T, gradients.x[rows], rows=min(m, most))
+            padded_product(d_both, weights.T, gradients.x[rows])
         if dw is not None:
-            product(d_both.T, widened(own.x), dw, add=dw if start else None)
+            padded_product(d_both.T, own.x, dw, add=dw if start else None)
     if dw is None:
         _weight_gradients(x, halves(room, n), gradients)
     elif gradients.w_gate is not None and gradients.w_up is not None:
         for total, gradient in zip(halves(dw.T[:k], n), (gradients.w_gate, gradients.w_up), strict=True):
             copy(total, gradient)
     if sums is not None:
-        _add_sums(sums, (gradients.b_gate, gradients.b_up))
+        _add_sums(sums, db)
 
 
 @replayed
@@ -227,5 +233,6 @@ def backward(
     """Also writes the forward's result again into `y`, if one is given: a describable matrix, which may be dy."""
     m, n = dy.shape
     both_or_neither = (gradients.w_gate is None) == (gradients.w_up is None)
-    merged = row_class(m) > 4 * n and both_or_neither  # by class, as kernels are compiled ahead
+    tall = row_class(m) > 4 * n  # by class, as kernels are compiled ahead
+    merged = both_or_neither and (tall or worth_padding("backward", m, operands.w_gate))
     (_backward_merged if merged else _backward_apart)(dy, operands, saved, gradients, y, limit)

@@ -143,6 +143,8 @@ TRITON_SAVED = TileTable(__file__, "triton", "backward_saved", SavedTiles)
 TRITON_SUMMING = TileTable(__file__, "triton", "backward_summing", SummingTiles)
 # Fixed: what a recomputing backward holds of d_gate and d_up. Smaller chunks leave the GPU waiting for Python.
 CHUNK_BYTES = 128 << 20
+# Fixed: above this many tokens, the forward copies weights whose lines straddle the cache's sectors.
+STRADDLING_ROWS = 2048
 
 TABLES = (
     ASCEND_FORWARD,

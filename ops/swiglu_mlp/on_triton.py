@@ -1,12 +1,13 @@
 """`fused_swiglu`'s kernels, with the down projection in Triton for few tokens and in cuBLAS for many."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from swiglu_kit import outputs
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.cublas import product
-from swiglu_kit.backends.triton.layouts import padded
+from swiglu_kit.backends.triton.cublas import padded_product, product, worth_padding
+from swiglu_kit.backends.triton.layouts import aligned, padded
 from swiglu_kit.backends.triton.linear import project
 from swiglu_kit.backends.triton.recording import torch_step
 from swiglu_kit.backends.triton.replay import replayed
@@ -14,6 +15,13 @@ from swiglu_kit.ops.fused_swiglu import on_triton as fused
 from swiglu_kit.ops.swiglu import on_triton as elementwise
 
 from . import Gradients, Operands, Saved, tiles
+
+
+def _room_for_hidden(pass_: str, m: int, w_down: Tensor) -> tuple[Tensor, Callable[..., None]]:
+    """With the product that takes it, padding and all."""
+    if worth_padding(pass_, m, w_down):
+        return padded(w_down, (m, aligned(w_down, len(w_down)))), padded_product
+    return padded(w_down, (m, len(w_down))), product
 
 
 @replayed
@@ -28,12 +36,13 @@ def forward(
     limit: float | None,
 ) -> None:
     m, (i, n) = len(y), w_down.shape
-    hidden = padded(y, (m, i))
+    room, multiply = _room_for_hidden("forward", m, w_down)
+    hidden = room[:, :i]
     fused.forward(operands, hidden, saved, variant, limit)
     if m <= tiles.DECODE_ROWS:
         project(tiles.TRITON_DOWN.choose(y.itemsize, m=m, k=i, n=n), hidden, w_down, y, add=b_down)
     else:
-        product(hidden, w_down, y, add=b_down)
+        multiply(room, w_down, y, add=b_down)
 
 
 def _sum_rows(dy: Tensor, db: Tensor) -> None:
@@ -52,18 +61,17 @@ def backward(
     db_down: Tensor | None,
     limit: float | None,
 ) -> None:
-    shape = len(dy), len(w_down)
+    room, multiply = _room_for_hidden("backward", len(dy), w_down)
+    hidden = room[:, : len(w_down)]
     if any(gradient is not None for gradient in gradients):
-        hidden = padded(dy, shape)
-        product(dy, w_down.T, hidden)  # its gradient, which the activation's backward then replaces with itself
+        multiply(dy, w_down.T, room)  # its gradient, which the activation's backward then replaces with itself
         fused.backward(hidden, operands, saved, gradients, limit, None if dw_down is None else hidden)
     elif dw_down is not None:
-        hidden = outputs.empty(dy, shape)
         if saved is None:
             fused.forward(operands, hidden, None, "A", limit)
         else:
             elementwise.forward(*saved, hidden, "A", limit)
     if dw_down is not None:
-        product(hidden.T, dy, dw_down)
+        multiply(room.T, dy, dw_down)
     if db_down is not None:
         torch_step(_sum_rows, dy, db_down)

@@ -128,10 +128,19 @@ def await_previous(chained: constexpr) -> None:
         gdc_wait()
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["source_m", "source_n", "m"])
 def copy(
-    source: tl.tuple, target: tl.tuple, m: tensor, block_m: constexpr, block_n: constexpr, chained: constexpr
+    source: tl.tuple,
+    source_m: tensor,
+    source_n: tensor,
+    target: tl.tuple,
+    m: tensor,
+    block_m: constexpr,
+    block_n: constexpr,
+    chained: constexpr,
 ) -> None:
+    """Fills the target's m rows, with zeros past the source's edges."""
     rows, columns = own_block(target.width, block_m, block_n)
     await_previous(chained)
-    store_block(target, rows, columns, m, load_block(source, rows, columns, m))
+    block = load_block(source, rows, columns, source_m)
+    store_block(target, rows, columns, m, tl.where((columns < source_n)[None, :], block, tl.zeros_like(block)))

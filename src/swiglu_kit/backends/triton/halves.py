@@ -6,11 +6,6 @@ from swiglu_kit.backends.triton.layouts import aligned, copy, padded
 from swiglu_kit.backends.triton.recording import torch_step
 
 
-def room_for_two(like: Tensor, rows: int, n: int, transposed: bool = False) -> Tensor:
-    width = 2 * aligned(like, n)
-    return padded(like, (width, rows)).T if transposed else padded(like, (rows, width))
-
-
 def halves(both: Tensor, n: int) -> tuple[Tensor, Tensor]:
     half = both.shape[1] // 2
     return both[:, :n], both[:, half : half + n]
@@ -23,8 +18,9 @@ def zero_gaps(both: Tensor, n: int) -> None:
 
 
 def side_by_side(first: Tensor, second: Tensor, transposed: bool) -> Tensor:
-    """A copy of both, whose gaps are arbitrary."""
-    both = room_for_two(first, len(first), first.shape[1], transposed)
-    for source, target in zip((first, second), halves(both, first.shape[1]), strict=True):
+    """A copy of both, with zeros in the gaps and in the rows that align its height."""
+    rows, half = (aligned(first, size) for size in first.shape)
+    both = padded(first, (rows, 2 * half), transposed=transposed)
+    for source, target in zip((first, second), halves(both, half), strict=True):
         copy(source, target)
     return both

@@ -16,6 +16,7 @@ from swiglu_kit.backends.triton.recording import note_distance, torch_step
 
 ALIGNMENT = 16  # bytes, of the widest load, and of a descriptor's base and strides
 _LINE = 128  # bytes, in the cache. Rows that start on one are read fastest
+_SECTOR = 32  # bytes, that L2 moves at a time
 _LONGEST_STRIDE = 1 << 40  # bytes, in a descriptor
 
 
@@ -35,8 +36,15 @@ def as_stored(matrix: Tensor) -> Tensor:
     return matrix.T if is_transposed(matrix) else matrix
 
 
-def padded(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """An unwritten describable tensor."""
+def straddles(matrix: Tensor) -> bool:
+    """Whether its lines start inside sectors of the cache, which slows a product by a sixth."""
+    return as_stored(matrix).stride(0) * matrix.itemsize % _SECTOR != 0
+
+
+def padded(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, transposed: bool = False) -> Tensor:
+    """An unwritten describable tensor, or the transpose of one."""
+    if transposed:
+        return padded(like, shape[::-1], dtype).T
     *rows, width = shape
     step = _LINE // (dtype or like.dtype).itemsize
     tensor = outputs.empty(like, (*rows, cdiv(width, step) * step), dtype)
@@ -69,14 +77,17 @@ def strided(matrix: Tensor | None) -> Strided | None:
 
 
 def copy(source: Tensor, target: Tensor) -> Tensor:
-    """Casts into a target that is dense along one axis, and returns that. Torch's copy is half as fast on odd rows."""
+    """Casts into a target that is dense along one axis, and returns that. Torch's copy is half as fast on odd rows.
+
+    A matrix is cut to its target's shape, or filled up to it with zeros.
+    """
     if source.dim() != 2:
         torch_step(Tensor.copy_, target, source)
     elif is_transposed(target):
         copy(source.T, target.T)
     else:
-        (m, n), (block_m, block_n) = source.shape, (4, 512) if source.stride(1) == 1 else (64, 64)
-        arguments = strided(source), strided(target), m, block_m, block_n
+        (m, n), (block_m, block_n) = target.shape, (4, 512) if source.stride(1) == 1 else (64, 64)
+        arguments = strided(source), *source.shape, strided(target), m, block_m, block_n
         launch(blocks_triton.copy, (cdiv(m, block_m) * cdiv(n, block_n),), source.device, *arguments)
     return target
 
@@ -84,16 +95,6 @@ def copy(source: Tensor, target: Tensor) -> Tensor:
 def row_major(tensor: Tensor) -> Tensor:
     """The tensor, or a describable copy. One copy costs less than reading unaligned rows again for each block."""
     return tensor if describable(tensor) else copy(tensor, padded(tensor, tensor.shape))
-
-
-def widened(matrix: Tensor) -> Tensor:
-    """The matrix, or a copy with arbitrary columns added, to make its width aligned."""
-    rows, width = matrix.shape
-    if aligned(matrix, width) == width:
-        return matrix
-    wide = padded(matrix, (rows, aligned(matrix, width)))
-    copy(matrix, wide[:, :width])
-    return wide
 
 
 def descriptor(tensor: Tensor | None, *block: int) -> TensorDescriptor | None:

@@ -49,9 +49,9 @@ def reads_shifted(x: Tensor, weight: Tensor) -> bool:
     return few and lines.stride(1) == 1 and not describable(lines)
 
 
-def _splits(t: LinearTiles, x: Tensor, depth: int, columns: int, rows: int | None = None) -> int:
+def _splits(t: LinearTiles, x: Tensor, depth: int, columns: int) -> int:
     """Few tokens make too few blocks to fill the card, so K is split."""
-    blocks = cdiv(row_class(rows or len(x)), t.block_m) * cdiv(columns, t.block_n)
+    blocks = cdiv(row_class(len(x)), t.block_m) * cdiv(columns, t.block_n)
     room = t.programs * card(x.device).multiprocessors // blocks
     return max(1, min(room, _MOST_SPLITS, largest_power(cdiv(depth, t.block_k))))
 
@@ -121,24 +121,15 @@ def partial_sums(t: LinearTiles, x: Tensor, weight: Tensor) -> Sums:
 
 
 def project(
-    t: LinearTiles,
-    x: Tensor,
-    weight: Tensor,
-    y: Tensor,
-    scales: _Scales | None = None,
-    add: Tensor | None = None,
-    rows: int | None = None,
+    t: LinearTiles, x: Tensor, weight: Tensor, y: Tensor, scales: _Scales | None = None, add: Tensor | None = None
 ) -> None:
-    """y = (x @ weight) * scales + add, into a row-major y. `add` is a bias, or a matrix, which may be y.
-
-    K is split as for `rows` rows, if that is given.
-    """
+    """y = (x @ weight) * scales + add, into a row-major y. `add` is a bias, or a matrix, which may be y."""
     (m, n), t = y.shape, _fitted(t, x, weight)
     vectors = (None, None) if scales is None else (scale.contiguous() for scale in scales)
     finish = *vectors, None if add is None else strided(add.as_strided((m, n), (0, *add.stride())[-2:]))
     if reads_shifted(x, weight):
         sums = shifted_sums(x, weight)
-    elif len(weight) * x.itemsize >= _SPLIT_PAYS and (splits := _splits(t, x, len(weight), n, rows)) > 1:
+    elif len(weight) * x.itemsize >= _SPLIT_PAYS and (splits := _splits(t, x, *weight.shape)) > 1:
         sums = _split_sums(t, x, weight, splits)
     else:
         return _linear(t, x, weight, y, finish)

@@ -29,7 +29,7 @@ _BLOCKS = (
     _Block((64, 64, 128, 4, 4, 8, 1, 1), 3.07, 3.98, 1.95),
     _Block((64, 64, 64, 4, 3, 8, 0, 1), 7.68, 3.8, 0.77),
     _Block((128, 64, 64, 4, 6, 8, 1, 1), 5.31, 6.52, 2.91),
-    _Block((128, 64, 64, 4, 3, 8, 2, 2), 8.15, 6.35, 1.0),
+    _Block((128, 64, 64, 4, 3, 8, 2, 2), 8.15, 6.55, 1.0),
     _Block((64, 128, 64, 4, 5, 8, 1, 1), 5.45, 5.98, 3.05),
     _Block((128, 128, 64, 8, 4, 32, 1, 2), 11.0, 10.24, 4.08),
 )
@@ -97,7 +97,8 @@ class GatedTiles(PersistentTiles):
     @classmethod
     def _cublas_us(cls, shape: Shape) -> float:
         m, k, n = shape["m"], shape["k"], shape["n"]
-        products = ((4 * m * k * n / 7.05e8) ** 4 + (4 * k * n / _BYTES_PER_US) ** 4) ** (1 / 4)
+        dots = 4 * m * k * (n + k / 10) / 7.25e8  # narrow weights leave cuBLAS part-empty waves too
+        products = (dots**4 + (4 * k * n / _BYTES_PER_US) ** 4) ** (1 / 4)
         return 11.4 + products + m * n * (10 + 2 * cls.written) / _BYTES_PER_US
 
     def fitted(self, shape: Shape, itemsize: int) -> Any:
@@ -115,8 +116,9 @@ class SavingTiles(GatedTiles):
 
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
-        if cls.wants_k_major(shape["m"], shape["k"]):  # paired, one program's three stores overlap the other's dots
-            return cls(128, 64, 64, group=16 if shape["k"] <= 1024 else 8)
+        # Paired, one program's three stores overlap the other's dots. With a deeper K, wider blocks gain more.
+        if cls.wants_k_major(shape["m"], shape["k"]) and shape["k"] <= 1024:
+            return cls(128, 64, 64, group=16 if shape["k"] <= 512 else 8)
         # With a short K the three stores weigh most, and programs that start in order write in order.
         tiles = super().by_rule(shape)
         return replace(tiles, programs=0, store_stages=1) if shape["k"] <= 512 and tiles.programs == 2 else tiles
