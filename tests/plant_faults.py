@@ -68,7 +68,7 @@ FAULTS = [
     Fault(SUM, f"{TRITON_FUSED}:_project", "add_product(gate,",
           "add_product(gate.to(tl.bfloat16).to(tl.float32),", FUSED),
     Fault(SUM, "ops/fused_swiglu/on_triton:_shares", "n), torch.float32)", "n), torch.bfloat16)", GRAD),
-    Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "torch.float32 if saved is None else None", "None", GRAD),
+    Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "torch.float32 if chunked else None", "None", GRAD),
     Fault(SUM, "ops/fused_swiglu/on_triton:_backward_merged", "add=dw if", "add=dw.bfloat16().float() if", GRAD),
 
     Fault(SWAP, f"{PYPTO_SWIGLU}:forward", "swiglu(gate_tile, up_tile", "swiglu(up_tile, gate_tile", SWIGLU),

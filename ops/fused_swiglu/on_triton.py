@@ -88,7 +88,9 @@ def _copy_pays(m: int, weight: Tensor) -> bool:
 
 
 def _forward_fused(t: GatedTiles, operands: Operands, targets: _Targets, *options: Any) -> None:
-    x, (k, n) = row_major(operands.x), operands.w_gate.shape
+    x, (k, n) = operands.x, operands.w_gate.shape
+    reread = len(x) > 64 and n > 1024  # enough for a copy to pay, even of rows that a descriptor can address
+    x = copy(x, padded(x, x.shape)) if reread and straddles(x) else row_major(x)
     if x.itemsize == 2 and _copy_pays(len(x), operands.w_gate):
         w_gate, w_up = halves(side_by_side(operands.w_gate, operands.w_up, transposed=True)[:k], n)
         operands = operands._replace(w_gate=w_gate, w_up=w_up)
@@ -191,16 +193,12 @@ def _backward_merged(
     """
     x, w_gate, w_up, _, _ = operands
     (m, k), n = x.shape, dy.shape[1]
-    # Chunks are deep enough to pay for adding to dw.
-    most = m if saved is not None else max(tiles.CHUNK_BYTES // (2 * n * x.itemsize), 4 * k)
-    step = even_chunks(m, most)
-    room, weights, dw = padded(x, (min(step, m), 2 * aligned(x, n))), None, None
-    if gradients.x is not None:
-        weights = side_by_side(w_gate, w_up, is_transposed(w_gate))
-    if gradients.w_gate is not None and (saved is None or (k, n) != (aligned(x, k), aligned(x, n))):
-        dw = outputs.empty(x, (room.shape[1], aligned(x, k)), torch.float32 if saved is None else None)
-    db = gradients.b_gate, gradients.b_up
-    sums = _shares(x, cdiv(m, step), n, db) if saved is None else None
+    most = max(tiles.CHUNK_BYTES // (2 * n * x.itemsize), 4 * k)  # deep enough to pay for adding to dw
+    chunked = saved is None and row_class(m) > most
+    step = even_chunks(m, most) if chunked else m
+    room, dw, db = padded(x, (min(step, m), 2 * aligned(x, n))), None, (gradients.b_gate, gradients.b_up)
+    weights = None if gradients.x is None else side_by_side(w_gate, w_up, is_transposed(w_gate))
+    sums = _shares(x, cdiv(m, step), n, db) if chunked else None
     for chunk, start in enumerate(range(0, m, step)):
         rows, d_both = slice(start, start + step), room[: m - start]
         own, own_y = operands._replace(x=x[rows]), None if y is None else y[rows]
@@ -209,7 +207,11 @@ def _backward_merged(
         if gradients.x is not None and weights is not None:
             zero_gaps(d_both, n)
             padded_product(d_both, weights.T, gradients.x[rows])
-        if dw is not None:
+        if not chunked:
+            weights = None  # dw takes their memory
+        if gradients.w_gate is not None and (chunked or (k, n) != (aligned(x, k), aligned(x, n))):
+            if dw is None:
+                dw = outputs.empty(x, (room.shape[1], aligned(x, k)), torch.float32 if chunked else None)
             padded_product(d_both.T, own.x, dw, add=dw if start else None)
     if dw is None:
         _weight_gradients(x, halves(room, n), gradients)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from swiglu_kit.backends.triton.ahead import compiled_ahead
-from swiglu_kit.backends.triton.cublas import padded_product, product, worth_padding
+from swiglu_kit.backends.triton.cublas import padded_product, product, widened, worth_padding
 from swiglu_kit.backends.triton.layouts import aligned, padded
 from swiglu_kit.backends.triton.linear import project
 from swiglu_kit.backends.triton.recording import torch_step
@@ -63,8 +63,9 @@ def backward(
 ) -> None:
     room, multiply = _room_for_hidden("backward", len(dy), w_down)
     hidden = room[:, : len(w_down)]
+    wide_dy = widened(dy) if multiply is padded_product else dy
     if any(gradient is not None for gradient in gradients):
-        multiply(dy, w_down.T, room)  # its gradient, which the activation's backward then replaces with itself
+        multiply(wide_dy, w_down.T, room)  # its gradient, which the activation's backward then replaces with itself
         fused.backward(hidden, operands, saved, gradients, limit, None if dw_down is None else hidden)
     elif dw_down is not None:
         if saved is None:
@@ -72,6 +73,6 @@ def backward(
         else:
             elementwise.forward(*saved, hidden, "A", limit)
     if dw_down is not None:
-        multiply(room.T, dy, dw_down)
+        multiply(room.T, wide_dy, dw_down)
     if db_down is not None:
         torch_step(_sum_rows, dy, db_down)

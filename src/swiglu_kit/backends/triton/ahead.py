@@ -15,6 +15,7 @@ import torch
 import triton
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from triton.runtime.cache import triton_key
 
 from swiglu_kit import outputs
 from swiglu_kit.backends.triton import recording
@@ -72,17 +73,22 @@ def rehearse(launcher: Callable[..., None], arguments: tuple[Any, ...], by_row: 
         launcher(*with_rows(rows))
 
 
+def _build_launcher(kernel: Any) -> None:
+    """Triton 3.6 also builds one in C for each list of argument types."""
+    compiled = kernel.future.result()
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
 def _compile(launcher: Callable[..., None], arguments: tuple[Any, ...], by_row: set[int], device: torch.device) -> None:
     state.device, state.kernels = device, set()
     try:
-        with ThreadPoolExecutor() as threads:
-            with triton.AsyncCompileMode(threads):
-                rehearse(launcher, arguments, by_row, ROW_CLASSES)
-            # Triton 3.6 also builds a C launcher for each list of argument types.
-            new = [kernel.result() for kernel in state.kernels if isinstance(kernel, triton.FutureKernel)]
-            list(
-                threads.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), new)
-            )
+        with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+            hashed = threads.submit(triton_key)  # Triton hashes its own files, while this thread builds its driver
+            triton.runtime.driver.active.get_current_device()
+            hashed.result()
+            rehearse(launcher, arguments, by_row, ROW_CLASSES)
+            new = [kernel for kernel in state.kernels if isinstance(kernel, triton.FutureKernel)]
+            list(threads.map(_build_launcher, new))
     finally:
         state.device = None
 

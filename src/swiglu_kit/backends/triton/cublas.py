@@ -55,6 +55,11 @@ def padded_product(a: Tensor, b: Tensor, out: Tensor, add: Tensor | None = None)
         copy(result, out)
 
 
+def widened(tokens: Tensor) -> Tensor:
+    """As `padded_product` takes them, for more than one product to share the copy."""
+    return _grown(tokens, len(tokens), aligned(tokens, tokens.shape[1]))
+
+
 def _room(matrix: Tensor, *shape: int) -> Tensor:
     """The matrix if cuBLAS can take it as one of this shape, and else a temporary in the same order."""
     fits = matrix.shape == shape and suits_cublas(matrix)
