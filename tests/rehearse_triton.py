@@ -22,6 +22,7 @@ WIDTHS = [
     ("swiglu", {"n": 1003}),
     ("fused_swiglu", {"k": 42, "n": 4076}),
     ("fused_swiglu", {"k": 1024, "n": 2752}),
+    ("fused_swiglu", {"k": 2816, "n": 512}),  # with tails of rows
     ("swiglu_mlp", {"h": 747, "i": 367}),
     ("swiglu_mlp", {"h": 272, "i": 725}),
     ("swiglu_mlp", {"h": 604, "i": 6500}),  # with `recompute`, its rows go in chunks

@@ -132,7 +132,18 @@ def test_a_deep_product_is_split_and_then_scaled(target, in_place):
 
 @on_triton
 @in_both_orders
-@pytest.mark.parametrize("way", [{"tail": 72}, {"cublas": True}, {"block_n": 128}], ids=["tail", "cuBLAS", "wide"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        {"tail": 72},
+        {"tail_rows": 5},
+        {"tail": 72, "tail_rows": 40},
+        {"tail_rows": 70},
+        {"cublas": True},
+        {"block_n": 128},
+    ],
+    ids=["tail", "tail of rows", "both tails", "all rows", "cuBLAS", "wide"],
+)
 def test_each_way_to_the_fused_forward(target, layout, way):
     trial = laid_out(target, "fused_swiglu", {"m": 70, "k": 72, "n": 200}, layout)
     trial.arguments["limit"] = 2.0

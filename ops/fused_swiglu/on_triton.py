@@ -96,14 +96,18 @@ def _forward_fused(t: GatedTiles, operands: Operands, targets: _Targets, *option
         operands = operands._replace(w_gate=w_gate, w_up=w_up)
     written = [target if target is None or describable(target) else padded(target, target.shape) for target in targets]
 
-    def project(own: GatedTiles, columns: slice) -> None:
-        cut: list[Any] = [None if tensor is None else tensor[..., columns] for tensor in (*operands[1:], *written)]
-        _project(kernels_triton.forward, own, Operands(x, *cut[:4]), cut[4:], *options)
+    def project(own: GatedTiles, rows: slice, columns: slice) -> None:
+        weights: list[Any] = [None if tensor is None else tensor[..., columns] for tensor in operands[1:]]
+        results = [None if tensor is None else tensor[rows, columns] for tensor in written]
+        own = own.within(card(x.device).shared_bytes, x.itemsize)
+        _project(kernels_triton.forward, own, Operands(x[rows], *weights), results, *options)
 
-    project(t, slice(n - t.tail))
+    m = len(x) - t.tail_rows if len(x) > t.tail_rows else len(x)
+    project(t, slice(m), slice(n - t.tail))
     if t.tail:
-        tail = t.for_tail({"m": t.row_class(len(x)), "k": k, "n": t.tail})
-        project(tail.within(card(x.device).shared_bytes, x.itemsize), slice(n - t.tail, n))
+        project(t.for_tail({"m": t.row_class(m), "k": k, "n": t.tail}), slice(m), slice(n - t.tail, n))
+    if m < len(x):
+        project(t.for_tail({"m": t.tail_rows, "k": k, "n": n}), slice(m, None), slice(n))
     for target, values in zip(targets, written, strict=True):
         if target is not None and values is not None and values is not target:
             copy(values, target)

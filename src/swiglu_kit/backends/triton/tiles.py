@@ -8,12 +8,15 @@ from swiglu_kit.tiles import Shape, Tiles, next_power, powers, tunable
 
 WAVE = 132  # an H100's multiprocessors. The rules below were fitted to measurements on one.
 FINE_ROWS = 8192  # up to here, the rules for matmuls count each block of tokens
+TALL_ROWS = 24576  # and up to here every fourth, for narrow weights that still make few waves
 # The row counts that settings are chosen for. Any other gets those of the next.
-ROW_CLASSES = sorted({*powers(1, 1 << 19), *range(64, 1024, 64), *range(1024, FINE_ROWS, 128)})
+ROW_CLASSES = sorted(
+    {*powers(1, 1 << 19), *range(64, 1024, 64), *range(1024, FINE_ROWS, 128), *range(FINE_ROWS, TALL_ROWS + 1, 512)}
+)
 
 
 def row_class(m: int) -> int:
-    return ROW_CLASSES[bisect.bisect_left(ROW_CLASSES, m)] if m <= FINE_ROWS else next_power(m)
+    return ROW_CLASSES[bisect.bisect_left(ROW_CLASSES, m)] if m <= TALL_ROWS else next_power(m)
 
 
 def blocks(shape: Shape, block_m: int, block_n: int) -> int:

@@ -8,11 +8,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
-from swiglu_kit.backends.triton.tiles import FINE_ROWS, WAVE, PersistentTiles, blocks
-from swiglu_kit.tiles import Shape, tunable
+from swiglu_kit.backends.triton.tiles import FINE_ROWS, TALL_ROWS, WAVE, PersistentTiles, blocks
+from swiglu_kit.tiles import Shape, next_power, tunable
 
 _BYTES_PER_US = 3e6
 _LAUNCH_US = 3.0
+_FEW_WAVES = 6  # of the widest block. With more, how full the last one is matters little
 _TAIL_US = 2.0  # for a second launch, beyond the first one's cost
 
 
@@ -40,13 +41,14 @@ class GatedTiles(PersistentTiles):
     """For the fused forward."""
 
     tail: int = tunable(0, (0,), "last columns, left to a launch of smaller blocks in place of a part-empty wave")
+    tail_rows: int = tunable(0, (0,), "the same for the last rows, where the weights are too narrow for a `tail`")
     cublas: bool = tunable(False, (False, True), "cuBLAS writes both products in FP32, and a kernel activates them")
 
     written: ClassVar[int] = 1  # [m, n] matrices
 
     @classmethod
     def by_rule(cls, shape: Shape) -> Any:
-        if shape["m"] > FINE_ROWS:
+        if shape["m"] > (FINE_ROWS if blocks(shape, 128, 128) > _FEW_WAVES * WAVE else TALL_ROWS):
             tiles = super().by_rule(shape)
             # Where L2 holds the weights, programs that go along a row of blocks share their tokens.
             return replace(tiles, group=1) if tiles.programs == 2 and 4 * shape["k"] * shape["n"] < 8 << 20 else tiles
@@ -58,7 +60,7 @@ class GatedTiles(PersistentTiles):
     @classmethod
     def wants_k_major(cls, m: int, k: int) -> bool:
         """Whether a transposed copy of [K, N] weights pays. Only K-major ones can be paired into one wide dot."""
-        return m > FINE_ROWS and cls.row_class(m) >= 16 * k
+        return m > FINE_ROWS and next_power(m) >= 16 * k
 
     def leads(self, shape: Shape, itemsize: int) -> list[Any]:
         return [tiles for _, tiles in self._ways(shape)[:6]]
@@ -67,7 +69,8 @@ class GatedTiles(PersistentTiles):
     def _ways(cls, shape: Shape) -> list[tuple[float, Any]]:
         """With their estimates, fastest first."""
         ways = [(cls._us(block, shape), cls(*block.settings)) for block in _BLOCKS]
-        ways += filter(None, (cls._with_tail(block, shape) for block in _BLOCKS))
+        sides = "nm" if shape["m"] > max(2048, 2 * shape["n"]) else "n"
+        ways += filter(None, (cls._with_tail(block, shape, side) for side in sides for block in _BLOCKS))
         return sorted(ways, key=lambda way: way[0])
 
     @classmethod
@@ -85,14 +88,16 @@ class GatedTiles(PersistentTiles):
         return _LAUNCH_US + (busy**3 + memory**3) ** (1 / 3)  # the longer of the two, and more where they are close
 
     @classmethod
-    def _with_tail(cls, block: _Block, shape: Shape) -> tuple[float, Any] | None:
-        block_m, block_n = block.settings[:2]
-        head = blocks(shape, block_m, block_n) // WAVE * WAVE // math.ceil(shape["m"] / block_m) * block_n
-        if not 0 < head < shape["n"]:
+    def _with_tail(cls, block: _Block, shape: Shape, side: str) -> tuple[float, Any] | None:
+        """With "m" or "n" cut where the whole waves end."""
+        sizes = block.settings[:2]
+        step = sizes["mn".index(side)]
+        head = blocks(shape, *sizes) // WAVE * WAVE // blocks({**shape, side: step}, *sizes) * step
+        if not 0 < head < shape[side]:
             return None
-        tail = {**shape, "n": shape["n"] - head}
-        time_us = _TAIL_US + cls._us(block, {**shape, "n": head}) + min(cls._us(other, tail) for other in _BLOCKS)
-        return time_us, replace(cls(*block.settings), tail=tail["n"])
+        tail = {**shape, side: shape[side] - head}
+        time_us = _TAIL_US + cls._us(block, {**shape, side: head}) + min(cls._us(other, tail) for other in _BLOCKS)
+        return time_us, cls(*block.settings, **{"tail" if side == "n" else "tail_rows": tail[side]})
 
     @classmethod
     def _cublas_us(cls, shape: Shape) -> float:
@@ -104,7 +109,7 @@ class GatedTiles(PersistentTiles):
     def fitted(self, shape: Shape, itemsize: int) -> Any:
         tiles = super().fitted(shape, itemsize)
         if itemsize != 2:
-            return replace(tiles, tail=0, cublas=False)
+            return replace(tiles, tail=0, tail_rows=0, cublas=False)
         return tiles if (head := shape["n"] - tiles.tail) > 0 and head % 64 == 0 else replace(tiles, tail=0)
 
 
