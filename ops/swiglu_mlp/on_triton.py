@@ -7,7 +7,7 @@ from torch import Tensor
 
 from swiglu_kit.backends.triton.ahead import compiled_ahead
 from swiglu_kit.backends.triton.cublas import padded_product, product, widened, worth_padding
-from swiglu_kit.backends.triton.layouts import aligned, padded
+from swiglu_kit.backends.triton.layouts import aligned, is_transposed, padded
 from swiglu_kit.backends.triton.linear import project
 from swiglu_kit.backends.triton.recording import torch_step
 from swiglu_kit.backends.triton.replay import replayed
@@ -63,7 +63,9 @@ def backward(
 ) -> None:
     room, multiply = _room_for_hidden("backward", len(dy), w_down)
     hidden = room[:, : len(w_down)]
-    wide_dy = widened(dy) if multiply is padded_product else dy
+    # Two products can share a padded copy. `recompute` is for saving memory, so there none is held between them.
+    shared = multiply is padded_product and saved is not None and dw_down is not None and not is_transposed(dy)
+    wide_dy = widened(dy) if shared else dy
     if any(gradient is not None for gradient in gradients):
         multiply(wide_dy, w_down.T, room)  # its gradient, which the activation's backward then replaces with itself
         fused.backward(hidden, operands, saved, gradients, limit, None if dw_down is None else hidden)
