@@ -91,6 +91,7 @@ def test_padded_products_in_every_order(target, monkeypatch, transposed):
     monkeypatch.setattr(cublas, "_multiply", multiply)
     shapes = (131, 67), (67, 35), (131, 35)
     a, b, out = (whole_numbers(target, shape, torch.float16, transposed >> i & 1) for i, shape in enumerate(shapes))
+    b.sign_()  # FP16 then holds every sum exactly. cuBLAS rounds a product before it adds a 16-bit matrix
     want = a.cpu().float() @ b.cpu().float() + out.cpu()
     cublas.padded_product(a, b, out, add=out)
     assert torch.equal(out.cpu(), want.half())

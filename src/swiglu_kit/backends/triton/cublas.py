@@ -1,4 +1,7 @@
-"""Plain products, which accumulate in FP32 and are cast once. cuBLAS is fastest, but only on aligned widths."""
+"""Plain products, which accumulate in FP32 and are cast once. cuBLAS is fastest, but only on aligned widths.
+
+Where it adds a 16-bit matrix, it casts the product first and then the sum.
+"""
 
 import torch
 from torch import Tensor
