@@ -1,6 +1,6 @@
-"""Plain products, which accumulate in FP32 and are cast once. cuBLAS is fastest, but only on aligned widths.
+"""Plain products, which accumulate in FP32. cuBLAS is fastest, but only on aligned widths.
 
-Where it adds a 16-bit matrix, it casts the product first and then the sum.
+A result is cast once, except that cuBLAS also casts a product before it adds a 16-bit matrix to it.
 """
 
 import torch
